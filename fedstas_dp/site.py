@@ -20,6 +20,7 @@ from fedstas_dp.messages import (
     UpdateRequest,
 )
 from fedstas_dp.sketching import sketch
+from fedstas_dp.threads import spread
 from fedstas_dp.workers import in_parts
 from privacy import Gate, Ledger, PrivacyError, Streams
 from privacy.report import SIZE
@@ -113,6 +114,8 @@ class Site:
         self._released_sizes[clients] = values
 
     def _group(self, request: Request, clients: Ints, least_size: float) -> Group:
+        streams = self._streams(request, clients)
+        streams.spread = spread
         return Group(
             clients=clients,
             inputs=self._inputs,
@@ -120,7 +123,7 @@ class Site:
             starts=self._starts[clients],
             true_sizes=self._sizes[clients],
             public_sizes=np.maximum(self._released_sizes[clients], least_size),
-            streams=self._streams(request, clients),
+            streams=streams,
         )
 
     def _streams(self, request: Request, clients: Ints, use: str = "") -> Streams:

@@ -16,8 +16,9 @@ from privacy.schema import Ints
 
 R = TypeVar("R")
 
-_PART_VALUES = 1 << 20  # clients times parameters in one part
+_PART_VALUES = 1 << 22  # clients times parameters in one part
 _THREAD_VALUES = 1 << 21  # with less work a step, a thread mostly waits for the interpreter lock
+_LARGE_STEP = 6 * _THREAD_VALUES
 _MOST_THREADS = 8
 
 
@@ -27,11 +28,12 @@ def in_parts(
     """`work` on consecutive parts of `clients`, in order, with few results waiting.
 
     `step_values` is about how many numbers one step touches over all the clients, or 0 if `work`
-    must stay on one thread. Large steps get a thread for each part, which also spreads the making
-    of noise. Small ones run faster in one piece, on torch's own threads.
+    must stay on one thread. Large steps get a thread for each part. Small ones run faster in one
+    piece, on torch's own threads.
     """
     cores = torch.get_num_threads()
-    threads = max(1, min(cores, _MOST_THREADS, len(clients), int(step_values // _THREAD_VALUES)))
+    wanted = int(step_values // _THREAD_VALUES) if step_values >= _LARGE_STEP else 1
+    threads = max(1, min(cores, _MOST_THREADS, len(clients), wanted))
     count = math.ceil(len(clients) * parameters / _PART_VALUES / threads) * threads
     parts = np.array_split(clients, min(count, len(clients))) if len(clients) else []
     if threads == 1:

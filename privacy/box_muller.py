@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 
 from privacy.schema import Ints
 
-_ATANH = tuple(1 / k for k in range(21, 0, -2))
-_SINE = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(21, 0, -2))
+_ATANH = tuple(1 / k for k in range(19, 0, -2))
+_SINE = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(23, 0, -2))
 _COSINE = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(22, -1, -2))
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
 @njit(inline="always")
 def _series(coefficients: tuple[float, ...], x: float) -> float:
-    total = 0.0
-    for coefficient in coefficients:
-        total = total * x + coefficient
-    return total
+    """An even number of terms, highest first, in two chains that the processor runs at once."""
+    odd, even = coefficients[0], coefficients[1]
+    for k in range(2, len(coefficients), 2):
+        odd, even = odd * (x * x) + coefficients[k], even * (x * x) + coefficients[k + 1]
+    return odd * x + even
 
 
 @njit(inline="always")

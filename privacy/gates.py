@@ -5,6 +5,7 @@ balances, in whole numbers.
 """
 
 import math
+from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -129,14 +130,16 @@ class PlanGate(Checked):
     def spends(self, used: Ints, delta: float) -> Floats:
         """An upper bound on epsilon for each row of balances, at the planned worst case."""
         rows = list(zip(*used.T[: len(self.releases)].tolist(), strict=True))
-        spends = {row: self._spend(row, delta) for row in set(rows)}
+        spends = {row: _spend(self, row, delta) for row in set(rows)}
         return np.array([spends[row] for row in rows])
 
-    def _spend(self, uses: tuple[int, ...], delta: float) -> float:
-        pairs = zip(self.releases, uses, strict=True)
-        part = tuple(p.cost(min(_coarse(n), p.uses)) for p, n in pairs if n)
-        whole = tuple(planned.cost() for planned in self.releases)
-        return self.epsilon(delta) if part == whole else pld.epsilon_of_part(part, whole, delta)
+
+@lru_cache(maxsize=4096)
+def _spend(gate: PlanGate, uses: tuple[int, ...], delta: float) -> float:
+    pairs = zip(gate.releases, uses, strict=True)
+    part = tuple(p.cost(min(_coarse(n), p.uses)) for p, n in pairs if n)
+    whole = tuple(planned.cost() for planned in gate.releases)
+    return gate.epsilon(delta) if part == whole else pld.epsilon_of_part(part, whole, delta)
 
 
 def _coarse(uses: int) -> int:

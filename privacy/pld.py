@@ -8,6 +8,7 @@ memory is.
 """
 
 import math
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ _MOST_COMPOSED_POINTS = 1 << 22
 _CUT = 1e-4  # the share of delta that each kind of truncation may use up
 
 
-class _Grid(NamedTuple):
+@dataclass(frozen=True)
+class _Grid:
     """How finely to work. Every choice gives an upper bound; these only make it tight."""
 
     width: float
@@ -81,7 +83,7 @@ def _solved(costs: Costs, delta: float) -> tuple[float, _Grid | None]:
     grid = _Grid(max(width, least, 1e-12), steps, np.longdouble if fine else np.float64)
     result = _on_grid(costs, delta, grid, bound)
     if 0 < result < bound / 4:  # Far below Renyi's figure, small errors count for more.
-        grid = grid._replace(width=max(min(width / 4, result / 100), width / 50, least, 1e-12))
+        grid = replace(grid, width=max(min(width / 4, result / 100), width / 50, least, 1e-12))
         result = _on_grid(costs, delta, grid, result)
     return result, grid
 
@@ -102,7 +104,9 @@ def _on_grid(costs: Costs, delta: float, grid: _Grid, bound: float) -> float:
     usable = delta - rounding_allowance(grid.steps, grid.precision)
     worst = 0.0
     for remove in (True, False):
-        parts = [(_one_step(cost, remove, delta, grid), cost.count) for cost in costs]
+        parts = [
+            (_one_step(c.rate, c.noise_multiplier, remove, delta, grid), c.count) for c in costs
+        ]
         composed = _compose(parts, delta * _CUT, grid.precision)
         if composed is None:
             return bound
@@ -121,11 +125,13 @@ def _loss_range(cost: GaussianCost, remove: bool, delta: float, steps: int) -> t
     return (low, high) if remove else (-low, -high)
 
 
-def _one_step(cost: GaussianCost, remove: bool, delta: float, grid: _Grid) -> _Losses:
+@lru_cache(maxsize=8)  # A spend that grows is composed again and again from the same steps.
+def _one_step(rate: float, noise: float, remove: bool, delta: float, grid: _Grid) -> _Losses:
     """The distribution whose delta, against exp(epsilon), joins the true values on the grid."""
     # dp-accounting takes half a second to import, and the filter never needs it.
     from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 
+    cost = GaussianCost(rate=rate, noise_multiplier=noise, count=1)
     low, high = _loss_range(cost, remove, delta, grid.steps)
     first, last = min(math.floor(low / grid.width), -1), max(math.ceil(high / grid.width), 1)
     deltas = GaussianPrivacyLoss(

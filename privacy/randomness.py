@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any, Self
 from weakref import WeakSet
@@ -21,6 +21,8 @@ _REKEY_AFTER = 1 << 30  # normals from one key; GCM ends a stream at eight times
 _BLOCK = 1 << 17  # Normals made at a time: the working arrays stay in the processor's cache.
 _ZEROS = memoryview(bytes(8 * _BLOCK))
 
+Spread = Callable[[Callable[[int, int], None], int, float], object]
+
 
 def _keystream(key: bytes) -> CipherContext:
     return Cipher(algorithms.AES(key), _COUNTER).encryptor()
@@ -38,6 +40,10 @@ class Streams:
         starts = range(0, len(keys), _KEY_BYTES)
         self._streams = [_keystream(keys[start : start + _KEY_BYTES]) for start in starts]
         self._normals = 0
+        self.spread: Spread = lambda work, count, values: work(0, count)
+        """`spread(work, count, values)` calls `work(begin, end)` on ranges that cover the streams,
+        on several threads if it likes. The whole takes about as long as moving `values` numbers.
+        """
         _SECRET.add(self)
 
     @classmethod
@@ -101,8 +107,6 @@ class Streams:
 
     def add_normal(self, values: NDArray[np.floating[Any]], scale: float) -> None:
         """Add N(0, scale^2) to row i of `values` from stream i, in float64, then cast in place."""
-        from privacy.box_muller import add_normals  # Numba is slow to load, and audits need none.
-
         rows, width = values.shape
         if rows != len(self):
             raise ValueError(f"{rows} rows need as many streams, not {len(self)}")
@@ -110,18 +114,34 @@ class Streams:
             self._streams = [_keystream(s.update(bytes(_KEY_BYTES))) for s in self._streams]
             self._normals = 0
         self._normals += width
-        columns = min(max(width + width % 2, 2), _BLOCK)
-        height = max(1, min(rows, _BLOCK // columns))
-        buffer = np.empty(height * columns, "<i8")
-        for top in range(0, rows, height):
-            streams = self._streams[top : top + height]
-            for left in range(0, width, columns):
-                block = values[top : top + height, left : left + columns]
-                even = block.shape[1] + block.shape[1] % 2
-                words, zeros = buffer[: len(block) * even].reshape(-1, even), _ZEROS[: 8 * even]
-                for stream, row in zip(streams, words.view(np.uint8), strict=True):
-                    stream.update_into(zeros, row.data)
-                add_normals(block, words, float(scale))
+        noised = np.zeros(rows, dtype=bool)
+
+        def add(begin: int, end: int) -> None:
+            _add_normal(values[begin:end], self._streams[begin:end], float(scale))
+            noised[begin:end] = True
+
+        self.spread(add, rows, 4 * values.size)
+        if not noised.all():
+            raise RuntimeError("some rows were left without noise")
+
+
+def _add_normal(
+    values: NDArray[np.floating[Any]], streams: list[CipherContext], scale: float
+) -> None:
+    from privacy.box_muller import add_normals  # Numba is slow to load, and audits need none.
+
+    rows, width = values.shape
+    columns = min(max(width + width % 2, 2), _BLOCK)
+    height = max(1, min(rows, _BLOCK // columns))
+    buffer = np.empty(height * columns, "<i8")
+    for top in range(0, rows, height):
+        for left in range(0, width, columns):
+            block = values[top : top + height, left : left + columns]
+            even = block.shape[1] + block.shape[1] % 2
+            words, zeros = buffer[: len(block) * even].reshape(-1, even), _ZEROS[: 8 * even]
+            for stream, row in zip(streams[top : top + height], words.view(np.uint8), strict=True):
+                stream.update_into(zeros, row.data)
+            add_normals(block, words, scale)
 
 
 _SECRET: WeakSet[Streams] = WeakSet()

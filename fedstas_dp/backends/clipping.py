@@ -22,7 +22,8 @@ def squared_norms(values: Tensor) -> Tensor:
     """
     length = values.shape[-1]
     whole = length // _BLOCK * _BLOCK if length > _BLOCK else 0
-    total = torch.linalg.vector_norm(values[..., whole:], dim=-1).double().square_()
+    rest = values[..., whole:] if whole else values
+    total = torch.linalg.vector_norm(rest, dim=-1).double().square_()
     if whole:
         blocks = values[..., :whole].unflatten(-1, (-1, _BLOCK))
         total += torch.linalg.vector_norm(blocks, dim=-1).double().square_().sum(-1)

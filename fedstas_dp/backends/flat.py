@@ -25,7 +25,8 @@ class Slot:
 
     def of(self, flat: Tensor) -> Tensor:
         """This parameter's part of `[P]` or `[C, P]`, as a view in its own shape."""
-        return flat[..., self.start : self.stop].view(flat.shape[:-1] + self.shape)
+        part = flat.narrow(-1, self.start, self.stop - self.start)
+        return part.view((*flat.shape[:-1], *self.shape))
 
 
 class FlatModel:

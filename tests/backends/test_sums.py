@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedstas_dp.backends.fast.chunks import cut
+from fedstas_dp.backends.fast.chunks import Chunk, cut
 from fedstas_dp.backends.fast.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -32,11 +32,11 @@ def test_sums_match_one_record_at_a_time(trained, counts, shared, clip, seed):
     case.check(backend, case.weights(None if shared else len(counts)), rows, counts, clip)
 
 
-@pytest.mark.parametrize("spare_rows", [0, 99], ids=["ragged", "padded"])
-def test_chunks_do_not_change_the_sums(trained, monkeypatch, spare_rows):
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "torch"])
+def test_chunks_do_not_change_the_sums(trained, monkeypatch, kernels):
     case, backend = trained
     monkeypatch.setattr(backend, "_chunk_rows", 6)
-    monkeypatch.setattr(backend, "_spare_rows", spare_rows, raising=False)
+    monkeypatch.setattr(Chunk, "_suits_kernels", lambda *_: kernels)
     case.check(backend, case.weights(6), range(18), [1, 0, 2, 13, 0, 2], 0.5)
 
 
@@ -50,16 +50,14 @@ def test_large_batches(zoo, name, shared):
 @given(
     counts=st.lists(st.integers(0, 9) | st.integers(0, 400), max_size=30),
     limit=st.integers(1, 100),
-    spare_rows=st.sampled_from([0, 2, 1000]),
 )
-def test_chunks_hold_each_record_once_and_stay_bounded(counts, limit, spare_rows):
+def test_chunks_hold_each_record_once_and_stay_bounded(counts, limit):
     counts = np.array(counts, np.int64)
     rows, owners, clients = [], [], []
-    for chunk in cut(np.arange(counts.sum()), counts, limit, spare_rows, torch.device("cpu")):
+    for chunk in cut(np.arange(counts.sum()), counts, limit, torch.device("cpu")):
         assert len(chunk.rows) == sum(chunk.counts) <= limit
-        real = slice(None) if chunk.real is None else chunk.real.bool().numpy()
-        rows += chunk.rows[real].tolist()
-        owners += (chunk.first + chunk.owners.numpy())[real].tolist()
+        rows += chunk.rows.tolist()
+        owners += (chunk.first + chunk.owners.numpy()).tolist()
         clients += [] if chunk.continues else range(chunk.first, chunk.first + len(chunk.counts))
     assert rows == list(range(counts.sum()))
     assert owners == np.repeat(range(len(counts)), counts).tolist()

@@ -141,7 +141,9 @@ def test_composition_is_just_above_the_exact_gaussian(steps, delta):
 )
 def test_rounding_in_the_transform_is_well_inside_its_allowance(rate, noise, steps, width, remove):
     cost = GaussianCost(rate=rate, noise_multiplier=noise, count=steps)
-    step = pld._one_step(cost, remove, 1e-12, pld._Grid(width, steps, np.float64))
+    step = pld._one_step(
+        cost.rate, cost.noise_multiplier, remove, 1e-12, pld._Grid(width, steps, np.float64)
+    )
     double, wide = (pld._compose([(step, steps)], 1e-16, t) for t in (np.float64, np.longdouble))
     error = np.abs(np.cumsum((double.chances - wide.chances)[::-1])).max()
     assert 0 < error < pld.rounding_allowance(steps, np.float64) / 10

@@ -17,10 +17,6 @@ from fedstas_dp.backends.fast.rules import RULES
 from fedstas_dp.backends.fast.tape import Layout, Tape
 from fedstas_dp.backends.flat import FlatModel, Slot
 
-# One small torch call takes about as long as moving this many values, or doing 20 times as many
-# multiplications. It only decides between padding clients and looping over them.
-_CALL_COST = 15_000
-
 
 class FastBackend:
     """Works where every use of a trainable parameter has a rule. See `Backend`."""
@@ -40,7 +36,6 @@ class FastBackend:
         self.record_values = values = activations * 2 + self._learn_layout(inputs, targets)
         # Each chunk reads and writes whole models, so a large model gets larger chunks.
         self._chunk_rows = max(1, max(CHUNK_VALUES, 8 * model.size) // values)
-        self._spare_rows = _CALL_COST * len(model.slots) / (values / 3 + model.size / 20)
 
     def _learn_layout(self, inputs: Tensor, targets: Tensor) -> int:
         """Find where the records lie at each use. Returns the size of one record's gradients."""
@@ -98,10 +93,7 @@ class FastBackend:
         check_call(model.size, weights, rows, counts)
         weights = weights.detach().view(-1, model.size)
         sums = torch.empty(len(counts), model.size, device=model.device)
-        spare_rows = self._spare_rows
-        if len(weights) == 1:  # the forward and backward passes then gain nothing from padding
-            spare_rows = min(spare_rows, 0.3 * len(rows) / max(1, len(counts)))
-        for chunk in cut(rows, counts, self._chunk_rows, spare_rows, model.device):
+        for chunk in cut(rows, counts, self._chunk_rows, model.device):
             clients = slice(chunk.first, chunk.first + len(chunk.counts))
             own = weights if len(weights) == 1 else weights[clients]
             out = torch.empty_like(sums[clients]) if chunk.continues else sums[clients]
@@ -135,7 +127,7 @@ class FastBackend:
         if not len(chunk.rows):
             out.zero_()
             return
-        rows = torch.tensor(chunk.rows, device=chunk.device)
+        rows = torch.from_numpy(chunk.rows.astype(np.int64)).to(chunk.device)
         inputs = inputs.index_select(0, rows)
         squared = nan_unless_finite(inputs).double()
         tape = Tape(RULES, self._slots, self._layout, chunk, weights)
@@ -145,8 +137,7 @@ class FastBackend:
             for part in gradients.values():
                 squared += part.squared_norms()
             factors, dropped = clip_factors(squared, clip)
-            if chunk.real is not None:
-                factors *= chunk.real
+            factors = factors[:, None]
             for slot in self._model.slots:
                 if slot in gradients:
                     gradients[slot].write_sums(slot.of(out), chunk, factors, dropped)
@@ -166,7 +157,6 @@ class FastBackend:
         out.zero_()
         one = torch.empty_like(out[:1])
         for place, owner in enumerate(chunk.owners.tolist()):
-            if chunk.real is None or chunk.real[place]:
-                single = Chunk(0, chunk.rows[place : place + 1], [1], chunk.device)
-                self._write(one, single, weights[owner % len(weights)][None], inputs, targets, clip)
-                out[owner] += one[0]
+            single = Chunk(0, chunk.rows[place : place + 1], [1], chunk.device)
+            self._write(one, single, weights[owner % len(weights)][None], inputs, targets, clip)
+            out[owner] += one[0]

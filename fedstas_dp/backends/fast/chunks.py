@@ -2,34 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedstas_dp.backends.base import Indices
+from fedstas_dp.backends.fast import kernels
+from fedstas_dp.threads import spread
 
-_NARROW = 16  # a product with this few columns is faster transposed
-_SMALL_PRODUCT = 1 << 19  # multiplications; below this, a call for each client costs too much
+# In multiplications a client. Below the first, a BLAS call for each costs more than it does.
+# Above the second, BLAS is at its best.
+_TINY_PRODUCT, _LARGE_PRODUCT = 1 << 17, 1 << 26
+_SHORT_ROW = 128  # the kernels vectorise along rows
+_WORK_A_VALUE = 16  # this many multiplications take about as long as moving one value
+_NO_BIASES = np.empty((0, 0), np.float32)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Records of consecutive clients that go through the model together.
-
-    In an even chunk all clients have as many rows, so one batched product serves them all. In a
-    ragged chunk the products are made client by client.
-    """
+    """Records of consecutive clients that go through the model together."""
 
     first: int
     """The first client's place in the cohort."""
     rows: Indices
     counts: list[int]
     device: torch.device
-    even: bool = True
-    real: Tensor | None = None
-    """1 for a drawn record and 0 for padding; None if there is no padding."""
     continues: bool = False
     """Whether an earlier chunk holds some of this client's records."""
 
@@ -40,8 +40,8 @@ class Chunk:
         return torch.from_numpy(owners).to(self.device)
 
     @cached_property
-    def _starts(self) -> Indices:
-        return np.cumsum([0, *self.counts[:-1]])
+    def _record_edges(self) -> Indices:
+        return np.array([0, *self.counts]).cumsum()
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Each client's part of `values`, whose first axis has equally many entries a record."""
@@ -49,58 +49,61 @@ class Chunk:
         return values.split([count * each for count in self.counts])
 
     def multiply(self, values: Tensor, matrices: Tensor, biases: Tensor | None = None) -> Tensor:
-        """`values[M, i]` times its owner's matrix in `[C or 1, i, o]`, plus `[C or 1, o]`."""
-        if len(matrices) > 1 and not self.even:
-            product = values.new_empty(len(values), matrices.shape[2])
-            parts = zip(self.split(values), matrices, self.split(product), strict=True)
-            for part, matrix, out in parts:
-                torch.mm(part, matrix, out=out)
+        """`values[M, ..., i]` times its owner's matrix in `[C or 1, i, o]`, plus `[C or 1, o]`."""
+        if values.dim() > 2:
+            product = self.multiply(values.flatten(0, -2), matrices, biases)
+            return product.unflatten(0, values.shape[:-1])
+        (length, inputs), (clients, height, outputs) = values.shape, matrices.shape
+        if inputs != height or clients not in (1, len(self.counts)):
+            raise ValueError(f"cannot multiply {tuple(values.shape)} by {tuple(matrices.shape)}")
+        edges = self._edges(length) if clients > 1 else np.array([0, length])
+        product, work = values.new_empty(length, outputs), length * inputs * outputs
+        if self._suits_kernels(values, work, outputs if matrices.stride(2) == 1 else inputs):
+            added = _NO_BIASES if biases is None else biases.numpy()
+            arrays = values.contiguous().numpy(), matrices.numpy(), added, edges, product.numpy()
+            spread(partial(kernels.multiply, *arrays), length, work / _WORK_A_VALUE)
         else:
-            stacked = values.reshape(len(matrices), -1, values.shape[1])
-            if matrices.shape[2] <= _NARROW:
-                product = torch.bmm(matrices.mT, stacked.mT).mT.contiguous().flatten(0, 1)
-            else:
-                product = torch.bmm(stacked, matrices).flatten(0, 1)
-        if biases is not None:
-            if len(biases) > 1 and not self.even:
-                biases = biases[self.owners]
-            product.view(len(biases), -1, product.shape[1]).add_(biases[:, None])
+            for client, (first, stop) in enumerate(pairwise(edges)):
+                part = torch.mm(values[first:stop], matrices[client], out=product[first:stop])
+                if biases is not None:
+                    part += biases[client % len(biases)]
         return product
 
-    def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
-        """For each client, `left[M, o]` transposed times `right[M, i]` over its rows."""
-        clients, (length, width) = len(self.counts), left.shape
-        small = width * right.numel() < clients * _SMALL_PRODUCT
-        if (width == 1 and not small) or (small and not self.even):
-            # A bag of weighted rows for each column of `left` and each client: all in one call.
-            rows = torch.arange(length, device=self.device).repeat(width)
-            starts = self._starts * (length // len(self.rows))
-            starts = (np.arange(width)[:, None] * length + starts).ravel()
-            sums = nn.functional.embedding_bag(
-                rows,
-                right.contiguous(),
-                torch.from_numpy(starts).to(self.device),
-                mode="sum",
-                per_sample_weights=left.T.contiguous().flatten(),
-            )
-            return sums.view(width, clients, -1).transpose(0, 1)
-        if self.even:
-            left = left.reshape(clients, -1, width)
-            return torch.bmm(left.mT, right.reshape(clients, -1, right.shape[1]))
-        sums = left.new_empty(clients, width, right.shape[1])
-        for one, other, out in zip(self.split(left), self.split(right), sums, strict=True):
-            torch.mm(one.T, other, out=out)
-        return sums
+    def outer_sums(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        """For each client, `left[M, o]` transposed times `right[M, i]` over its rows.
+
+        `out` is `[C, ...]`, and takes each client's `o * i` values in the order of its axes.
+        """
+        (length, height), (others, width) = left.shape, right.shape
+        if others != length:
+            raise ValueError(f"cannot pair {tuple(left.shape)} with {tuple(right.shape)}")
+        shape, direct = (len(self.counts), height, width), out[0].is_contiguous()
+        sums = out.view(shape) if direct else out.new_empty(shape)
+        edges, work = self._edges(length), length * max(height, 4) * width
+        if self._suits_kernels(left, work, width):
+            arrays = left.numpy(), right.contiguous().numpy(), edges, sums.numpy()
+            spread(partial(kernels.outer_sums, *arrays), length + shape[0], work / _WORK_A_VALUE)
+        else:
+            for part, (first, stop) in zip(sums, pairwise(edges), strict=True):
+                torch.mm(left[first:stop].T, right[first:stop], out=part)
+        if not direct:
+            out.copy_(sums.view(out.shape))
+
+    def _edges(self, length: int) -> Indices:
+        """Where each client starts on a first axis of this length, and then the length."""
+        each, left_over = divmod(length, len(self.rows))
+        if left_over:
+            raise ValueError(f"{len(self.rows)} records cannot share {length} entries equally")
+        return self._record_edges if each == 1 else self._record_edges * each
+
+    def _suits_kernels(self, values: Tensor, work: int, row: int) -> bool:
+        limit = _TINY_PRODUCT if row < _SHORT_ROW else _LARGE_PRODUCT
+        return values.is_cpu and work < limit * len(self.counts)
 
 
-def cut(
-    rows: Indices, counts: Indices, limit: int, spare_rows: float, device: torch.device
-) -> Iterator[Chunk]:
-    """Chunks of at most `limit` rows that cover every client in order, empty ones included.
-
-    Clients are padded to one length where that takes at most `spare_rows` a client.
-    """
-    ends = np.cumsum(counts)
+def cut(rows: Indices, counts: Indices, limit: int, device: torch.device) -> Iterator[Chunk]:
+    """Chunks of at most `limit` rows that cover every client in order, empty ones included."""
+    ends = counts.cumsum()
     first = start = 0
     while first < len(counts):
         if counts[first] > limit:
@@ -109,24 +112,6 @@ def cut(
                 yield Chunk(first, piece, [len(piece)], device, continues=place > 0)
             stop = first + 1
         else:
-            stop = int(np.searchsorted(ends, start + limit, side="right"))
-            group = counts[first:stop]
-            pad = group.max() - group.mean() <= spare_rows
-            if pad:
-                padded = np.maximum.accumulate(group) * np.arange(1, len(group) + 1)
-                stop = first + int(np.searchsorted(padded, limit, side="right"))
-            yield _chunk(first, rows[start : ends[stop - 1]], counts[first:stop], pad, device)
+            stop = int(ends.searchsorted(start + limit, side="right"))
+            yield Chunk(first, rows[start : ends[stop - 1]], counts[first:stop].tolist(), device)
         first, start = stop, int(ends[stop - 1])
-
-
-def _chunk(first: int, rows: Indices, counts: Indices, pad: bool, device: torch.device) -> Chunk:
-    longest = int(counts.max())
-    even = longest * len(counts) == len(rows)
-    if even or not pad:
-        return Chunk(first, rows, counts.tolist(), device, even)
-    # Padding repeats a drawn record, since a model may reject an invented one.
-    real = (np.arange(longest) < counts[:, None]).ravel()
-    padded = np.full(len(real), rows[0])
-    padded[real] = rows
-    mask = torch.from_numpy(real.astype(np.float32)).to(device)
-    return Chunk(first, padded, [longest] * len(counts), device, real=mask)

@@ -1,4 +1,8 @@
-"""One parameter's per-record gradients, kept in whichever form is cheapest to clip and sum."""
+"""One parameter's per-record gradients, kept in whichever form is cheapest to clip and sum.
+
+`write_sums` fills `out[C, *shape]`. It scales each record by its row of `factors[N, 1]`, and
+leaves out those in the mask `drop`.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +19,7 @@ class Dense:
     """The gradients written out, `[N, *shape]`, with the axes in any order in memory."""
 
     values: Tensor
+    _norms: Tensor | None = None
 
     def dense(self) -> Tensor:
         return self.values
@@ -22,21 +27,49 @@ class Dense:
     def size(self) -> int:
         return self.values.numel()
 
-    def _order(self) -> list[int]:
-        axes = range(1, self.values.dim())
-        return [0, *sorted(axes, key=self.values.stride, reverse=True)]
+    def squared_norms(self) -> Tensor:
+        if self._norms is None:  # not a cached_property, whose lock all threads share in 3.11
+            self._norms = squared_norms(self._flat())
+        return self._norms
 
     def _flat(self) -> Tensor:
-        if self.values.dim() == 2:
-            return self.values
-        return self.values.permute(self._order()).reshape(len(self.values), -1)
+        values = self._in_memory_order(self.values)
+        return values if values.dim() == 2 else values.reshape(len(values), -1)
 
-    def squared_norms(self) -> Tensor:
-        return squared_norms(self._flat())
+    def _in_memory_order(self, like: Tensor) -> Tensor:
+        if like.dim() <= 2:
+            return like
+        return like.permute(0, *sorted(range(1, like.dim()), key=self.values.stride, reverse=True))
 
     def write_sums(self, out: Tensor, chunk: Chunk, factors: Tensor, drop: Tensor | None) -> None:
-        out = out.permute(self._order())
-        out.copy_(chunk.outer_sums(factors[:, None], _without(self._flat(), drop)).view(out.shape))
+        chunk.outer_sums(factors, _without(self._flat(), drop), self._in_memory_order(out))
+
+
+@dataclass
+class RankOne:
+    """Record n's gradient is the outer product of `left[n]` and `right[n]`.
+
+    One of the two is also the gradient of the layer's bias, whose norms are then found once.
+    """
+
+    left: Dense
+    right: Dense
+    shape: torch.Size
+
+    def as_outer(self) -> "Outer":
+        return Outer(self.left.values[:, None], self.right.values[:, None], self.shape)
+
+    def dense(self) -> Tensor:
+        return self.as_outer().dense()
+
+    def size(self) -> int:
+        return self.left.size() + self.right.size()
+
+    def squared_norms(self) -> Tensor:
+        return self.left.squared_norms() * self.right.squared_norms()
+
+    def write_sums(self, out: Tensor, chunk: Chunk, factors: Tensor, drop: Tensor | None) -> None:
+        chunk.outer_sums(*_scaled(self.left.values, self.right.values, factors, drop), out)
 
 
 @dataclass
@@ -58,8 +91,6 @@ class Outer:
         return self.left.numel() + self.right.numel() + 4 * records * terms**2
 
     def squared_norms(self) -> Tensor:
-        if self.left.shape[1] == 1:
-            return squared_norms(self.left[:, 0]).mul_(squared_norms(self.right[:, 0]))
         left, left_error = _gram(self.left)
         right, right_error = _gram(self.right)
         # Terms can cancel, leaving less than their rounding errors. Adding the worst case of
@@ -69,12 +100,16 @@ class Outer:
         return bound.sum((1, 2))
 
     def write_sums(self, out: Tensor, chunk: Chunk, factors: Tensor, drop: Tensor | None) -> None:
-        left, right = _without(self.left, drop), _without(self.right, drop)
-        if left.shape[2] <= right.shape[2]:
-            left = left * factors[:, None, None]
-        else:
-            right = right * factors[:, None, None]
-        out.copy_(as_weights(chunk.outer_sums(left.flatten(0, 1), right.flatten(0, 1)), self.shape))
+        left, right = _scaled(self.left, self.right, factors[:, None], drop)
+        chunk.outer_sums(left.flatten(0, 1), right.flatten(0, 1), out.movedim(2, -1))
+
+
+def _scaled(
+    left: Tensor, right: Tensor, factors: Tensor, drop: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The two sides of a product without the dropped records, and the narrower one scaled."""
+    left, right = _without(left, drop), _without(right, drop)
+    return (left * factors, right) if left.shape[-1] <= right.shape[-1] else (left, right * factors)
 
 
 def as_weights(matrices: Tensor, shape: torch.Size) -> Tensor:
@@ -128,7 +163,7 @@ class Lookups:
 
     def write_sums(self, out: Tensor, chunk: Chunk, factors: Tensor, drop: Tensor | None) -> None:
         records, ids, values = self._merged
-        values = _without(values, None if drop is None else drop[records]) * factors[records, None]
+        values = _without(values, None if drop is None else drop[records]) * factors[records]
         clients, ids, values = _merge(chunk.owners[records], ids, values, self.shape[0])
         out.zero_().index_put_((clients, ids), values)
 
@@ -142,13 +177,14 @@ def _merge(
     return keys // table, keys % table, merged
 
 
-Gradients = Dense | Outer | Lookups
+Gradients = Dense | RankOne | Outer | Lookups
 
 
 def combine(uses: list[Gradients]) -> Gradients:
     """The gradients of a parameter over all its uses, which must be added before any norm."""
     total = uses[0]
     if len(uses) > 1:
+        uses = [use.as_outer() if isinstance(use, RankOne) else use for use in uses]
         outers = [use for use in uses if isinstance(use, Outer)]
         lookups = [use for use in uses if isinstance(use, Lookups)]
         if len(outers) == len(uses):

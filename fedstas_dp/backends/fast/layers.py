@@ -17,6 +17,7 @@ from fedstas_dp.backends.fast.gradients import (
     Gradients,
     Lookups,
     Outer,
+    RankOne,
     as_weights,
     is_compact,
 )
@@ -86,8 +87,7 @@ class _Biased(Use):
 
     def _bias_gradients(self, backprops: Tensor) -> Iterator[tuple[Slot, Gradients]]:
         if self.bias_slot is not None:
-            values = backprops[:, 0] if backprops.shape[1] == 1 else backprops.sum(1)
-            yield self.bias_slot, Dense(values)
+            yield self.bias_slot, Dense(backprops.sum(1))
 
 
 @dataclass
@@ -97,18 +97,23 @@ class Linear(_Biased):
 
     def forward(self, inputs: Tensor) -> Tensor:
         matrices = self.weights if self.transposed else self.weights.mT
-        product = self.chunk.multiply(inputs.flatten(0, -2), matrices, self.biases)
-        return product.view(*inputs.shape[:-1], -1)
+        return self.chunk.multiply(inputs, matrices, self.biases)
 
     def input_gradient(self, backprops: Tensor, inputs: Tensor) -> Tensor:
-        matrices = self.weights.mT if self.transposed else self.weights
-        return self.chunk.multiply(backprops.flatten(0, -2), matrices).view(inputs.shape)
+        return self.chunk.multiply(backprops, self.weights.mT if self.transposed else self.weights)
 
     def gradients(self, backprops: Tensor, inputs: Tensor) -> Iterator[tuple[Slot, Gradients]]:
-        backprops, inputs = self._by_record(backprops.contiguous()), self._by_record(inputs)
-        left, right = (inputs, backprops) if self.transposed else (backprops, inputs)
-        yield self.slot, Outer(left, right, self.slot.shape)
-        yield from self._bias_gradients(backprops)
+        backprops = backprops.contiguous()
+        left, right = (1, 0) if self.transposed else (0, 1)
+        if inputs.shape[:-1] == self.chunk.rows.shape:
+            sides = Dense(backprops), Dense(inputs)
+            yield self.slot, RankOne(sides[left], sides[right], self.slot.shape)
+            if self.bias_slot is not None:
+                yield self.bias_slot, sides[0]
+        else:
+            terms = self._by_record(backprops), self._by_record(inputs)
+            yield self.slot, Outer(terms[left], terms[right], self.slot.shape)
+            yield from self._bias_gradients(terms[0])
 
 
 @dataclass

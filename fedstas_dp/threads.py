@@ -1,0 +1,55 @@
+"""Share a loop among torch's own threads.
+
+After each parallel torch call those threads spin, waiting for the next. They start on a loop in
+microseconds, where threads of our own would first have to wake and then compete with them.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cffi import FFI
+
+_LEAST_WORK = 1 << 15  # in values moved; less takes about as long as handing it over
+
+# From torch's stable C interface, torch/csrc/stable/c/shim.h. cffi keeps a foreign thread's Python
+# state between callbacks, which ctypes would rebuild each time at 20 microseconds.
+_ffi = FFI()
+_ffi.cdef("""
+    typedef void (*ParallelFunc)(int64_t begin, int64_t end, void* ctx);
+    int32_t torch_parallel_for(int64_t, int64_t, int64_t grain_size, ParallelFunc, void* ctx);
+""")
+_torch: Any = _ffi.dlopen("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
+
+
+@_ffi.callback("ParallelFunc")
+def _run_part(first: int, stop: int, part: Any) -> None:
+    _ffi.from_handle(part)(first, stop)
+
+
+def spread(work: Callable[[int, int], object], count: int, values: float) -> None:
+    """Call `work(begin, end)` on ranges that cover `range(count)` once, or raise.
+
+    `values` is about how many numbers the whole loop moves. `work` should spend its time outside
+    the interpreter lock, and must not call torch.
+    """
+    parts = min(count, torch.get_num_threads(), int(values // _LEAST_WORK))
+    if parts < 2:
+        work(0, count)
+        return
+    done: list[int] = []
+    errors: list[BaseException] = []
+
+    def part(first: int, stop: int) -> None:
+        try:
+            work(count * first // parts, count * stop // parts)
+            done.append(stop - first)
+        except BaseException as error:
+            errors.append(error)
+
+    _torch.torch_parallel_for(0, parts, 1, _run_part, _ffi.new_handle(part))
+    if errors:
+        raise errors[0]
+    if sum(done) != parts:  # An interrupt that lands just outside the `try` is only printed.
+        raise RuntimeError("a parallel loop was cut short")
