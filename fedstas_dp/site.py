@@ -26,6 +26,8 @@ from privacy import Gate, Ledger, PrivacyError, Streams
 from privacy.report import SIZE
 from privacy.schema import Ints
 
+_HEAVY_RECORD = 1 << 14  # values; a lighter model's step is products and noise, which spread well
+
 
 class Site:
     """One or more clients with their records and ledger: a whole simulation, or one hospital.
@@ -87,11 +89,13 @@ class Site:
         yield from in_parts(release, clients, self._model.size, self._step_values(request, clients))
 
     def _step_values(self, request: SketchRequest | UpdateRequest, clients: Ints) -> float:
-        """The size of one step, judged from public values. 0 where threads cannot be used."""
+        """The size of one step, judged from public values. 0 where threads would not help."""
         if not self._backend.thread_safe or self._model.device.type != "cpu":
             return 0
         records = np.maximum(self._released_sizes[clients], request.least_size)
         if isinstance(request, UpdateRequest):
+            if self._backend.record_values < _HEAVY_RECORD:
+                return 0
             records = np.minimum(records * request.mechanism.rate, request.batch_size or np.inf)
         elif request.of == "output":
             return 0

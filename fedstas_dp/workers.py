@@ -18,7 +18,6 @@ R = TypeVar("R")
 
 _PART_VALUES = 1 << 22  # clients times parameters in one part
 _THREAD_VALUES = 1 << 21  # with less work a step, a thread mostly waits for the interpreter lock
-_LARGE_STEP = 6 * _THREAD_VALUES
 _MOST_THREADS = 8
 
 
@@ -32,8 +31,7 @@ def in_parts(
     piece, on torch's own threads.
     """
     cores = torch.get_num_threads()
-    wanted = int(step_values // _THREAD_VALUES) if step_values >= _LARGE_STEP else 1
-    threads = max(1, min(cores, _MOST_THREADS, len(clients), wanted))
+    threads = max(1, min(cores, _MOST_THREADS, len(clients), int(step_values // _THREAD_VALUES)))
     count = math.ceil(len(clients) * parameters / _PART_VALUES / threads) * threads
     parts = np.array_split(clients, min(count, len(clients))) if len(clients) else []
     if threads == 1:
