@@ -74,7 +74,8 @@ class Balances:
                 yield where, Price(0, 1), _OUTSIDE, np.zeros_like(ids[where])
                 continue
             if price.account < len(self._used):
-                left = np.maximum(account.limit - self._used[price.account][ids[where]], 0)
+                left = self._used[price.account].take(ids[where])
+                np.maximum(np.subtract(account.limit, left, out=left), 0, out=left)
             else:
                 left = np.full_like(ids[where], account.limit)
             yield where, price, account, left

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
@@ -39,6 +40,7 @@ class GaussianCost(Frozen):
 Cost = PureCost | GaussianCost
 
 
+@lru_cache(maxsize=256)
 def cost_ticks(amount: float) -> int:
     """A cost in ticks, rounded up. One too large to count is larger than every limit."""
     if amount * TICKS > MOST_TICKS:
@@ -46,6 +48,7 @@ def cost_ticks(amount: float) -> int:
     return max(1, math.ceil(Fraction(repr(float(amount))) * TICKS))
 
 
+@lru_cache(maxsize=256)
 def limit_ticks(amount: float) -> int:
     """A limit in ticks, rounded down."""
     return min(MOST_TICKS, math.floor(Fraction(repr(float(amount))) * TICKS))

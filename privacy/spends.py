@@ -45,7 +45,7 @@ class Spends:
         if fresh := self._history[self._seen :]:
             ids = np.concatenate([charge.clients for charge in fresh])
             # The gate's own measure is cheap, and no spend is above it.
-            ids = np.unique(ids[self._balances.spends(ids) > self._largest])
+            ids = ids[self._balances.spends(ids) > self._largest]
             running = self._caught_up() if self._has_filter and len(ids) else None
             for block in np.split(ids, range(_BLOCK, len(ids), _BLOCK)):
                 spends = self._best(block, running, block)
