@@ -40,10 +40,10 @@ def inclusion_probabilities(
     if not 0 < floor <= 1:
         raise ValueError(f"floor must be above 0 and at most 1, not {floor}")
     totals = np.bincount(labels, scores, len(draws))
-    if not totals.all():  # A stratum of zero gradients is drawn uniformly.
+    if draws[totals == 0].any():  # A stratum of zero gradients is drawn uniformly.
         scores = np.where(totals[labels] > 0, scores, 1.0)
-        totals = np.maximum(np.bincount(labels, scores, len(draws)), 1e-300)
-    wanted = ((1 - floor) * draws / totals).take(labels)
+        totals = np.bincount(labels, scores, len(draws))
+    wanted = ((1 - floor) * draws / np.maximum(totals, 1e-300)).take(labels)
     wanted *= scores
     wanted += floor * cohort / len(scores)
     return proportional(wanted, cohort, caps)
@@ -74,10 +74,10 @@ def draw(
     labels = np.zeros(len(chances), np.int64) if strata is None else np.asarray(strata)
     # Stratum and random rank share a 16-bit key, which sorts in linear time. Ties do no harm,
     # since every order gives the same inclusion probabilities.
-    ranks = max(1, (2**16 - 1) // (int(labels.max()) + 1))
-    keys = (labels * ranks).astype(np.uint16) + rng.integers(
-        ranks, size=len(labels), dtype=np.uint16
-    )
+    spare = max(0, 16 - max(1, int(labels.max())).bit_length())
+    words = rng.integers(2**64, size=len(labels) // 4 + 1, dtype=np.uint64)
+    keys = words.view(np.uint16)[: len(labels)] & (2**spare - 1)
+    keys |= labels.astype(np.uint16) << spare
     order = np.argsort(keys, kind="stable")
     return np.sort(order[systematic(chances.take(order), rng.random())])
 
@@ -91,10 +91,13 @@ def systematic(probabilities: ArrayLike, start: float) -> Ints:
     # Certain clients are set aside, so that rounding cannot put two points on one of them.
     certain = chances >= _CERTAIN
     sure = np.flatnonzero(certain)
-    ends = np.cumsum(np.where(certain, 0, chances) if len(sure) else chances)
+    lengths = np.where(certain, 0, chances) if len(sure) else chances
+    # In whole numbers the running sum is exact, and several times as fast.
+    ends = (lengths * (2.0**62 / max(total, 1))).astype(np.int64)
+    np.cumsum(ends, out=ends)
     count = round(total) - len(sure)
-    points = (start + np.arange(count)) * (ends[-1] / max(count, 1))
-    points = np.minimum(points, np.nextafter(ends[-1], 0))
+    points = ((start + np.arange(count)) * (ends[-1] / max(count, 1))).astype(np.int64)
+    points = np.minimum(points, ends[-1] - 1)
     return np.sort(np.concatenate([sure, np.searchsorted(ends, points, side="right")]))
 
 
@@ -113,18 +116,15 @@ def _checked(values: ArrayLike, name: str) -> Floats:
 
 def _share_out(total: float, scores: Floats, limits: Floats) -> Floats:
     """min(c * scores, limits) for the c at which that adds up to `total`."""
-    result = np.empty(len(scores))
-    unfilled: Ints | slice = slice(None)
-    while len(scores):
-        if not scores.any():
-            scores = limits
-        shares = scores * (max(total, 0) / max(scores.sum(), 1e-300))
-        over = shares > limits
-        result[unfilled] = np.minimum(shares, limits)
-        if not over.any():
-            break
+    scores, full = scores.copy(), np.arange(0)
+    while True:
+        if not (weight := scores.sum()):
+            scores = limits.copy()
+            scores[full] = 0
+            weight = scores.sum()
+        shares = scores * (max(total, 0) / max(weight, 1e-300))
+        if not len(over := np.flatnonzero(shares > limits)):
+            shares[full] = limits[full]
+            return np.asarray(shares)
         total -= limits[over].sum()
-        rest = np.flatnonzero(~over)
-        unfilled = rest if isinstance(unfilled, slice) else unfilled[rest]
-        scores, limits = scores[rest], limits[rest]
-    return result
+        scores[over], full = 0, np.append(full, over)
