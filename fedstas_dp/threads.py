@@ -6,6 +6,8 @@ microseconds, where threads of our own would first have to wake and then compete
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -23,9 +25,25 @@ _ffi.cdef("""
 _torch: Any = _ffi.dlopen("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
 
 
-@_ffi.callback("ParallelFunc")
-def _run_part(first: int, stop: int, part: Any) -> None:
-    _ffi.from_handle(part)(first, stop)
+@dataclass
+class _Loop:
+    work: Callable[[int, int], object]
+    count: int
+    parts: int
+    done: list[int] = field(default_factory=list)
+    errors: list[BaseException] = field(default_factory=list)
+
+
+def _keep_error(_: type, error: BaseException, trace: TracebackType) -> None:
+    """An error cannot cross torch's C frames, and a `try` would miss an interrupt on entry."""
+    _ffi.from_handle(trace.tb_frame.f_locals["handle"]).errors.append(error)
+
+
+@_ffi.callback("ParallelFunc", onerror=_keep_error)
+def _run_parts(first: int, stop: int, handle: Any) -> None:
+    loop = _ffi.from_handle(handle)
+    loop.work(loop.count * first // loop.parts, loop.count * stop // loop.parts)
+    loop.done.append(stop - first)
 
 
 def spread(work: Callable[[int, int], object], count: int, values: float) -> None:
@@ -38,18 +56,9 @@ def spread(work: Callable[[int, int], object], count: int, values: float) -> Non
     if parts < 2:
         work(0, count)
         return
-    done: list[int] = []
-    errors: list[BaseException] = []
-
-    def part(first: int, stop: int) -> None:
-        try:
-            work(count * first // parts, count * stop // parts)
-            done.append(stop - first)
-        except BaseException as error:
-            errors.append(error)
-
-    _torch.torch_parallel_for(0, parts, 1, _run_part, _ffi.new_handle(part))
-    if errors:
-        raise errors[0]
-    if sum(done) != parts:  # An interrupt that lands just outside the `try` is only printed.
+    loop = _Loop(work, count, parts)
+    _torch.torch_parallel_for(0, parts, 1, _run_parts, _ffi.new_handle(loop))
+    if loop.errors:
+        raise loop.errors[0]
+    if sum(loop.done) != parts:
         raise RuntimeError("a parallel loop was cut short")

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedstas_dp.backends.fast.chunks import Chunk, cut
+from fedstas_dp.backends.fast import chunks
 from fedstas_dp.backends.fast.tape import Tape
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -36,7 +36,7 @@ def test_sums_match_one_record_at_a_time(trained, counts, shared, clip, seed):
 def test_chunks_do_not_change_the_sums(trained, monkeypatch, kernels):
     case, backend = trained
     monkeypatch.setattr(backend, "_chunk_rows", 6)
-    monkeypatch.setattr(Chunk, "_suits_kernels", lambda *_: kernels)
+    monkeypatch.setattr(chunks, "_suits_kernels", lambda *_: kernels)
     case.check(backend, case.weights(6), range(18), [1, 0, 2, 13, 0, 2], 0.5)
 
 
@@ -54,7 +54,7 @@ def test_large_batches(zoo, name, shared):
 def test_chunks_hold_each_record_once_and_stay_bounded(counts, limit):
     counts = np.array(counts, np.int64)
     rows, owners, clients = [], [], []
-    for chunk in cut(np.arange(counts.sum()), counts, limit, torch.device("cpu")):
+    for chunk in chunks.cut(np.arange(counts.sum()), counts, limit, torch.device("cpu")):
         assert len(chunk.rows) == sum(chunk.counts) <= limit
         rows += chunk.rows.tolist()
         owners += (chunk.first + chunk.owners.numpy()).tolist()

@@ -13,8 +13,8 @@ from fedstas_dp.backends.base import Indices
 from fedstas_dp.backends.fast import kernels
 from fedstas_dp.threads import spread
 
-# In multiplications a client. Below the first, a BLAS call for each costs more than it does.
-# Above the second, BLAS is at its best.
+# In multiplications a matrix. Below the first, calling BLAS takes longer than the product. Above
+# the second, BLAS is at its best.
 _TINY_PRODUCT, _LARGE_PRODUCT = 1 << 17, 1 << 26
 _SHORT_ROW = 128  # the kernels vectorise along rows
 _WORK_A_VALUE = 16  # this many multiplications take about as long as moving one value
@@ -58,7 +58,7 @@ class Chunk:
             raise ValueError(f"cannot multiply {tuple(values.shape)} by {tuple(matrices.shape)}")
         edges = self._edges(length) if clients > 1 else np.array([0, length])
         product, work = values.new_empty(length, outputs), length * inputs * outputs
-        if self._suits_kernels(values, work, outputs if matrices.stride(2) == 1 else inputs):
+        if _suits_kernels(values, work / clients, outputs if matrices.stride(2) == 1 else inputs):
             added = _NO_BIASES if biases is None else biases.numpy()
             arrays = values.contiguous().numpy(), matrices.numpy(), added, edges, product.numpy()
             spread(partial(kernels.multiply, *arrays), length, work / _WORK_A_VALUE)
@@ -80,7 +80,7 @@ class Chunk:
         shape, direct = (len(self.counts), height, width), out[0].is_contiguous()
         sums = out.view(shape) if direct else out.new_empty(shape)
         edges, work = self._edges(length), length * max(height, 4) * width
-        if self._suits_kernels(left, work, width):
+        if _suits_kernels(left, work / shape[0], width):
             arrays = left.numpy(), right.contiguous().numpy(), edges, sums.numpy()
             spread(partial(kernels.outer_sums, *arrays), length + shape[0], work / _WORK_A_VALUE)
         else:
@@ -96,9 +96,9 @@ class Chunk:
             raise ValueError(f"{len(self.rows)} records cannot share {length} entries equally")
         return self._record_edges if each == 1 else self._record_edges * each
 
-    def _suits_kernels(self, values: Tensor, work: int, row: int) -> bool:
-        limit = _TINY_PRODUCT if row < _SHORT_ROW else _LARGE_PRODUCT
-        return values.is_cpu and work < limit * len(self.counts)
+
+def _suits_kernels(values: Tensor, work: float, row: int) -> bool:
+    return values.is_cpu and work < (_TINY_PRODUCT if row < _SHORT_ROW else _LARGE_PRODUCT)
 
 
 def cut(rows: Indices, counts: Indices, limit: int, device: torch.device) -> Iterator[Chunk]:

@@ -140,7 +140,6 @@ def outer_sums(
 ) -> None:
     """Each client's rows of `left`, transposed, times its rows of `right`.
 
-    Each matrix of `out` must be contiguous.
     `begin:end` is a share of the work, in which a client counts for its rows and one more.
     """
     height = left.shape[1]
@@ -150,5 +149,7 @@ def outer_sums(
         top = height * max(begin - start, 0) // work
         bottom = height * min(end - start, work) // work
         if top < bottom:
-            part = np.ascontiguousarray(out[client, top:bottom])  # only its type changes
+            part = np.ascontiguousarray(out[client, top:bottom])
+            if part.ctypes.data != out[client, top:bottom].ctypes.data:
+                raise ValueError("each matrix of `out` must be contiguous")
             _times(left[first:stop, top:bottom].T, right[first:stop], part)
