@@ -1,6 +1,6 @@
-"""How a run's time and memory grow, and where the time outside the rounds goes.
+"""How a run's time and memory grow, and where the time goes, inside the rounds and outside.
 
-Run it on an idle machine: python experiments/benchmark_scaling.py [growth] [crowd] [paper] [phases]
+Run it on an idle machine: python experiments/benchmark_scaling.py [STUDY ...]
 """
 
 import argparse
@@ -19,10 +19,27 @@ from measuring import CONFIGS, isolated, round_seconds
 from torch import nn
 
 import fedstas_dp
+from fedstas_dp.backends.fast import FastBackend
+from fedstas_dp.backends.fast.chunks import Chunk
+from fedstas_dp.folder import RunFolder
+from fedstas_dp.planning import Plan
+from fedstas_dp.server import Server
+from privacy import Ledger, Streams
 
 BASE = {"clients": 1000, "cohort": 100, "outputs": 10, "rounds": 50}
 CROWD = {"clients": 100_000, "cohort": 1000, "outputs": 10, "rounds": 100, "records": 4}
 SELECTING = ("_eligible", "_draw", "charge", "update_at", "largest_spend")
+ROUND: dict[str, list[tuple[type, str]]] = {
+    "clipped sums": [(FastBackend, "clipped_sums")],
+    "of which matrix products": [(Chunk, "multiply"), (Chunk, "outer_sums")],
+    "noise": [(Streams, "add_normal")],
+    "the charge and the checkpoint": [(Ledger, "charge"), (RunFolder, "save_round")],
+    "selection and the spend": [
+        (Server, "_eligible"),
+        (Server, "_draw"),
+        (Ledger, "largest_spend"),
+    ],
+}
 PHASES = {
     "loading and dealing the data": ("data/load.py", "load"),
     "building and checking the model": ("learner.py", "__init__"),
@@ -60,29 +77,52 @@ def within(times: dict[tuple[str, str], float], file: str, name: str) -> float:
     return sum(t for (path, each), t in times.items() if each == name and path.endswith(file))
 
 
+def time_calls(owner: Any, name: str, calls: list[float]) -> None:
+    """From now on, append the seconds of each call of `owner.name` to `calls`."""
+    inner = getattr(owner, name)
+
+    def outer(*arguments: Any, **options: Any) -> Any:
+        began = time.perf_counter()
+        result = inner(*arguments, **options)
+        calls.append(time.perf_counter() - began)
+        return result
+
+    setattr(owner, name, outer)
+
+
 def selecting_share(shape: dict[str, int]) -> float:
     """The part of the rounds spent on selection and accounting, leaving out the one sketch."""
-    from fedstas_dp.planning import Plan
-    from fedstas_dp.server import Server
-    from privacy import Ledger
-
     calls: list[float] = []
-
-    def timed(inner: Callable[..., Any]) -> Callable[..., Any]:
-        def outer(*arguments: Any, **options: Any) -> Any:
-            began = time.perf_counter()
-            result = inner(*arguments, **options)
-            calls.append(time.perf_counter() - began)
-            return result
-
-        return outer
-
     for name in SELECTING:
-        owner = next(each for each in (Server, Plan, Ledger) if hasattr(each, name))
-        setattr(owner, name, timed(getattr(owner, name)))
+        time_calls(next(o for o in (Server, Plan, Ledger) if hasattr(o, name)), name, calls)
     seconds, _ = synthetic(shape)
     steady = calls[-len(SELECTING) * (shape["rounds"] - 1) :]
     return sum(steady) / (shape["rounds"] - 1) / seconds
+
+
+def seconds_by_part() -> dict[str, float]:
+    """The median seconds that a round of `silo-mlp` spends in each part, on Fashion-MNIST."""
+    calls: dict[str, list[float]] = {part: [] for part in ROUND}
+    for part, places in ROUND.items():
+        for place in places:
+            time_calls(*place, calls[part])
+    rounds = []
+
+    def keep(metrics: fedstas_dp.Metrics) -> None:
+        rounds.append({part: sum(calls[part]) for part in ROUND} | {"in all": metrics.seconds})
+        for each in calls.values():
+            each.clear()
+
+    settings = {"data.name": "fashion-mnist", "evaluate_every": 100}
+    with tempfile.TemporaryDirectory() as out:
+        config = fedstas_dp.load_config(CONFIGS / "silo-mlp.toml", settings)
+        fedstas_dp.run(config, out=out, on_round=keep)
+    return {part: statistics.median(each[part] for each in rounds) for part in rounds[0]}
+
+
+def parts() -> None:
+    for part, seconds in isolated(seconds_by_part)[0].items():
+        print(f"| {part} | {seconds * 1000:.1f} |")
 
 
 def growth() -> None:
@@ -131,11 +171,11 @@ def phases() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, crowd, paper, phases)}
+    studies = {study.__name__: study for study in (parts, growth, crowd, paper, phases)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
-    for name in parser.parse_args().parts:
-        parts[name]()
+    parser.add_argument("studies", nargs="*", default=studies, help=", ".join(studies))
+    for name in parser.parse_args().studies:
+        studies[name]()
 
 
 if __name__ == "__main__":

@@ -18,8 +18,10 @@ WORKLOADS: dict[str, tuple[str, dict[str, str], int]] = {
     "silo-mlp": ("silo-mlp", {}, 30),
     "device-linear": ("device-linear", {}, 20),
     "silo-cnn": ("silo-cnn", {}, 8),
-    "wide-mlp": ("silo-mlp", {"model": "untuned_models:wide_mlp"}, 4),
-    "residual-cnn": ("silo-mlp", {"model": "untuned_models:ResidualCnn"}, 4),
+    "wide-mlp": ("silo-mlp", {"model": "other_models:wide_mlp"}, 4),
+    "residual-cnn": ("silo-mlp", {"model": "other_models:ResidualCnn"}, 4),
+    "gated-mlp": ("silo-mlp", {"model": "other_models:GatedMlp"}, 8),
+    "row-cnn": ("silo-mlp", {"model": "other_models:row_cnn"}, 8),
 }
 
 
