@@ -7,6 +7,7 @@ microseconds, where threads of our own would first have to wake and then compete
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from types import TracebackType
 from typing import Any
 
@@ -62,3 +63,10 @@ def spread(work: Callable[[int, int], object], count: int, values: float) -> Non
         raise loop.errors[0]
     if sum(loop.done) != parts:
         raise RuntimeError("a parallel loop was cut short")
+
+
+@cache
+def guard_forks() -> None:
+    """Call before using torch's threads. A forked process would wait for them for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -76,3 +78,19 @@ def test_noise_refuses_a_loop_that_skips_a_row():
     streams.spread = lambda work, count, values: work(0, count - 1)
     with pytest.raises(RuntimeError, match="without noise"):
         streams.add_normal(np.zeros((3, 4)), 1.0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_forked_process_can_run_after_its_parent_has():
+    code = """
+import os, signal, torch, fedstas_dp
+torch.set_num_threads(2)
+fedstas_dp.run(rounds=2)
+if not os.fork():
+    signal.alarm(60)
+    fedstas_dp.run(rounds=2)
+    os._exit(0)
+print(os.wait()[1], torch.get_num_threads())
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.strip() == "0 2", result.stderr
