@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fedstas_dp.backends import FlatModel, check_records, make_backend
+from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.config import Config
 from fedstas_dp.data.records import PublicData, Records
 from fedstas_dp.errors import ConfigError, DataError, ModelError
@@ -45,7 +46,7 @@ class Learner:
         self._features = build_features(config.features, public.input_shape)
         self._feature_name, self._task = config.features, public.task
         inputs, targets = _made_up(*like)
-        inputs = self._features(inputs)
+        inputs = self._encoded(inputs)
         if module is None:
             if public.outputs is None and ":" not in config.model:
                 raise ModelError("with your own tensors, pass a torch.nn.Module as the model")
@@ -80,7 +81,8 @@ class Learner:
         if isinstance(self._features, nn.Identity):
             return inputs
         if _ENCODED.get(inputs, (None,))[0] != self._feature_name:
-            _ENCODED[inputs] = self._feature_name, self._features(inputs)
+            with full_precision(inputs.device):
+                _ENCODED[inputs] = self._feature_name, self._features(inputs)
         return cast(Tensor, _ENCODED[inputs][1])
 
     def evaluate(self, weights: Tensor) -> tuple[float | None, float | None]:

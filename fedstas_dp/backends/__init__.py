@@ -11,8 +11,10 @@ from fedstas_dp.backends.base import Backend
 from fedstas_dp.backends.checks import check_records, unsupported_layers
 from fedstas_dp.backends.fast import FastBackend
 from fedstas_dp.backends.flat import FlatModel
+from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.backends.probe import Probe
 from fedstas_dp.errors import ConfigError, ModelError
+from fedstas_dp.threads import guard_forks
 
 __all__ = ["Backend", "FlatModel", "check_records", "make_backend"]
 
@@ -34,8 +36,9 @@ def make_backend(
     # glibc hands freed memory back to the system, and faults it in again for the next chunk,
     # until it has seen a block this large (just under its cap of 32 MiB) come and go.
     torch.empty(31 << 20, dtype=torch.uint8)
+    guard_forks()
     faults: dict[str, str] = {}
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), full_precision(model.device):
         probe = Probe(model, inputs, targets)
         for label, build in _CANDIDATES[kind]:
             try:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fedstas_dp.errors import ModelError
+
 ROUNDOFF = 2.0**-24
 TINY = 2.0**-126
 _LARGEST = torch.finfo(torch.float32).max
@@ -15,11 +17,21 @@ _MARGIN = 1e-4
 CLIP_RANGE = (1e-12, 1e12)
 
 
+def check_float32(values: Tensor) -> None:
+    """Every rounding bound here is for float32."""
+    if values.dtype != torch.float32:
+        raise ModelError(
+            f"a gradient is in {values.dtype}, where clipping needs float32. Keep autocast and "
+            "casts away from the layers that are trained"
+        )
+
+
 def squared_norms(values: Tensor) -> Tensor:
     """Float64 squared L2 norms along the last axis, to within the margin of `clip_factors`.
 
     A square that underflows loses less than TINY, which is added back for every entry.
     """
+    check_float32(values)
     length = values.shape[-1]
     whole = length // _BLOCK * _BLOCK if length > _BLOCK else 0
     rest = values[..., whole:] if whole else values
@@ -47,7 +59,8 @@ def clip_factors(squared: Tensor, clip: float | None) -> tuple[Tensor, Tensor | 
         factors = squared.rsqrt().mul_(clip * (1 - _MARGIN)).clamp_(max=1).float()
     else:
         raise ValueError(f"clip must lie between {CLIP_RANGE[0]} and {CLIP_RANGE[1]}, not {clip}.")
-    if squared.max().item() <= _LARGEST:  # false for NaN
+    least, most = squared.aminmax()
+    if 0 <= least.item() <= most.item() <= _LARGEST:  # false for NaN
         return factors, None
-    dropped = ~(squared <= _LARGEST)
+    dropped = ~((squared >= 0) & (squared <= _LARGEST))
     return factors.masked_fill_(dropped, 0), dropped

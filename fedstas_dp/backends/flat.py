@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.backends.substitutes import Substituted
 from fedstas_dp.errors import ModelError
 from fedstas_dp.models import Loss
@@ -105,7 +106,7 @@ class FlatModel:
     def _outputs(self, module: nn.Module, weights: Tensor, inputs: Tensor) -> Tensor:
         self.load(self.parameters(module), weights)
         rows = max(1, _EVALUATION_VALUES // max(1, inputs.shape[1:].numel()))
-        with torch.no_grad(), Substituted():
+        with torch.no_grad(), full_precision(self.device), Substituted():
             # A copy, because a model may work in place on its input.
             parts = (part.to(self.device, copy=True) for part in inputs.split(rows))
             return torch.cat([module(part) for part in parts])

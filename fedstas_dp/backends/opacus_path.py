@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedstas_dp.backends.base import CHUNK_VALUES, Indices, NotByRecord, check_call
 from fedstas_dp.backends.clipping import clip_factors, nan_unless_finite, squared_norms
 from fedstas_dp.backends.flat import FlatModel
+from fedstas_dp.backends.precision import full_precision
 
 
 class OpacusBackend:
@@ -71,13 +72,19 @@ class OpacusBackend:
         for client in counts.nonzero()[0].tolist():
             if weights.dim() == 2:
                 model.load(self._parameters, weights[client])
-            for chunk in drawn[client].split(self._chunk_rows):
-                try:
-                    self._add(sums[client], inputs.index_select(0, chunk), targets[chunk], clip)
-                except NotByRecord:  # shapes that depend on the data: alone, a record owns all
-                    for row in chunk.split(1):
-                        self._add(sums[client], inputs[row], targets[row], clip)
+            with full_precision(model.device):
+                for chunk in drawn[client].split(self._chunk_rows):
+                    self._add_rows(sums[client], chunk, inputs, targets, clip)
         return sums
+
+    def _add_rows(
+        self, total: Tensor, rows: Tensor, inputs: Tensor, targets: Tensor, clip: float | None
+    ) -> None:
+        try:
+            self._add(total, inputs.index_select(0, rows), targets[rows], clip)
+        except NotByRecord:  # shapes that depend on the data: alone, a record owns all
+            for row in rows.split(1):
+                self._add(total, inputs[row], targets[row], clip)
 
     def _add(self, total: Tensor, inputs: Tensor, targets: Tensor, clip: float | None) -> None:
         squared = nan_unless_finite(inputs).double()

@@ -149,6 +149,15 @@ ZOO = {
         (6,),
         BOTH,
     ),
+    "lazy zeros and signs": (
+        lambda: Net(
+            lambda m, x: torch.fft.fft(x).conj().imag @ m.w * m.a(x).sgn(),
+            w=parameter(6, 3),
+            a=nn.Linear(6, 3),
+        ),
+        (6,),
+        FAST,
+    ),
     "sequence": (
         lambda: stack(nn.Linear(64, 48), nn.LayerNorm(48), nn.Linear(48, 2), features=8),
         (4, 64),

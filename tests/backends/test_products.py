@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fedstas_dp.backends.fast.chunks import Chunk
 
 COUNTS = st.lists(st.integers(0, 9), min_size=1, max_size=5).filter(any)
-SIDES = st.sampled_from([1, 2, 3, 4, 5, 17, 50, 1031])
+SIDES = st.sampled_from([0, 1, 2, 3, 4, 5, 17, 50, 1031])
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["kernels", "torch"], autouse=True)

@@ -8,6 +8,7 @@ from torch import nn
 
 from fedstas_dp.backends.clipping import clip_factors, squared_norms
 from fedstas_dp.backends.fast.gradients import Outer
+from fedstas_dp.errors import ModelError
 from fedstas_dp.models import resolve_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -86,6 +87,68 @@ def test_terms_that_cancel_cannot_hide_a_large_gradient(case_of, net, kind, size
     case.inputs += size * case.inputs[:, :1].sign()  # both terms are huge, and nearly equal
     norms = case.sums(backend, case.weights(None), range(40), [1] * 40, 1.0).double().norm(dim=1)
     assert (norms <= 1).all()
+
+
+@KINDS
+@pytest.mark.parametrize("cached", [True, False])
+def test_the_callers_autocast_changes_nothing(case_of, net, kind, cached):
+    case = case_of(net(lambda m, x: m.a(x).mean(1), a=nn.Linear(64, 32, bias=False)), (2, 64))
+
+    def results():
+        backend, inputs = case.backend(kind), case.inputs.clone()
+        inputs[:, 1] -= 300 * inputs[:, 0]  # terms that nearly cancel
+        inputs[:, 0] *= 300
+        outputs = [case.model.forward(weights, inputs) for weights in case.weights(2)]
+        return case.sums(backend, case.weights(None), range(40), [1] * 40, 1.0, inputs), outputs
+
+    with torch.autocast("cpu", cache_enabled=cached):
+        cast = results()
+        assert torch.is_autocast_enabled("cpu")
+    torch.testing.assert_close(cast, results(), rtol=0, atol=0)
+
+
+@KINDS
+def test_reduced_matmul_precision_is_set_aside_and_restored(case_of, net, kind):
+    seen = set()
+
+    def forward(m, x):
+        seen.add(torch.backends.mkldnn.matmul.fp32_precision)
+        return m.a(x)
+
+    case = case_of(net(forward, a=nn.Linear(6, 3)), (6,))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        case.sums(case.backend(kind), case.weights(None), [0, 1], [2], 1.0)
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {"ieee"}
+
+
+@pytest.mark.parametrize("kernel", [2, 9])
+def test_autocast_inside_a_model_cannot_loosen_the_clip(case_of, net, kernel):
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            return m.a(x).float().flatten(1)
+
+    case = case_of(net(forward, a=nn.Conv1d(8, 3, kernel)), (8, 9))
+    sums = case.sums(case.backend("fast"), case.weights(None), range(40), [1] * 40, 0.01)
+    assert 0.00999 < sums.double().norm(dim=1).max() <= 0.01
+    with pytest.raises(ModelError, match="cannot train"):
+        case.backend("opacus")
+
+
+def test_a_norm_is_never_taken_in_a_narrower_type():
+    with pytest.raises(ModelError, match="bfloat16"):
+        squared_norms(torch.ones(2, 3).bfloat16())
+    with pytest.raises(ModelError, match="bfloat16"):
+        Outer(torch.ones(1, 2, 3).bfloat16(), torch.ones(1, 2, 3), (3, 3)).squared_norms()
+
+
+def test_a_negative_squared_norm_drops_its_record():
+    factors, dropped = clip_factors(torch.tensor([-1.0, 0.25]).double(), 1.0)
+    assert factors.tolist() == [0, 1] and dropped.tolist() == [True, False]
 
 
 def test_the_gram_bound_holds_where_the_plain_formula_fails():

@@ -16,6 +16,7 @@ from fedstas_dp.backends.fast.gradients import Gradients
 from fedstas_dp.backends.fast.rules import RULES
 from fedstas_dp.backends.fast.tape import Layout, Tape
 from fedstas_dp.backends.flat import FlatModel, Slot
+from fedstas_dp.backends.precision import full_precision
 
 
 class FastBackend:
@@ -93,16 +94,17 @@ class FastBackend:
         check_call(model.size, weights, rows, counts)
         weights = weights.detach().view(-1, model.size)
         sums = torch.empty(len(counts), model.size, device=model.device)
-        for chunk in cut(rows, counts, self._chunk_rows, model.device):
-            clients = slice(chunk.first, chunk.first + len(chunk.counts))
-            own = weights if len(weights) == 1 else weights[clients]
-            out = torch.empty_like(sums[clients]) if chunk.continues else sums[clients]
-            try:
-                self._write(out, chunk, own, inputs, targets, clip)
-            except NotByRecord:
-                self._write_singly(out, chunk, own, inputs, targets, clip)
-            if chunk.continues:
-                sums[clients] += out
+        with full_precision(model.device):
+            for chunk in cut(rows, counts, self._chunk_rows, model.device):
+                clients = slice(chunk.first, chunk.first + len(chunk.counts))
+                own = weights if len(weights) == 1 else weights[clients]
+                out = torch.empty_like(sums[clients]) if chunk.continues else sums[clients]
+                try:
+                    self._write(out, chunk, own, inputs, targets, clip)
+                except NotByRecord:
+                    self._write_singly(out, chunk, own, inputs, targets, clip)
+                if chunk.continues:
+                    sums[clients] += out
         return sums
 
     def _backward(

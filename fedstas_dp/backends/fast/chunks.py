@@ -59,8 +59,8 @@ class Chunk:
         edges = self._edges(length) if clients > 1 else np.array([0, length])
         product, work = values.new_empty(length, outputs), length * inputs * outputs
         if _suits_kernels(values, work / clients, outputs if matrices.stride(2) == 1 else inputs):
-            added = _NO_BIASES if biases is None else biases.numpy()
-            arrays = values.contiguous().numpy(), matrices.numpy(), added, edges, product.numpy()
+            added = _NO_BIASES if biases is None else _read(biases)
+            arrays = _read(values.contiguous()), _read(matrices), added, edges, product.numpy()
             spread(partial(kernels.multiply, *arrays), length, work / _WORK_A_VALUE)
         else:
             for client, (first, stop) in enumerate(pairwise(edges)):
@@ -81,7 +81,7 @@ class Chunk:
         sums = out.view(shape) if direct else out.new_empty(shape)
         edges, work = self._edges(length), length * max(height, 4) * width
         if _suits_kernels(left, work / shape[0], width):
-            arrays = left.numpy(), right.contiguous().numpy(), edges, sums.numpy()
+            arrays = _read(left), _read(right.contiguous()), edges, sums.numpy()
             spread(partial(kernels.outer_sums, *arrays), length + shape[0], work / _WORK_A_VALUE)
         else:
             for part, (first, stop) in zip(sums, pairwise(edges), strict=True):
@@ -95,6 +95,11 @@ class Chunk:
         if left_over:
             raise ValueError(f"{len(self.rows)} records cannot share {length} entries equally")
         return self._record_edges if each == 1 else self._record_edges * each
+
+
+def _read(values: Tensor) -> kernels.Values:
+    """`force` also serves the zeros and negations that torch has not yet written out."""
+    return values.numpy(force=True)
 
 
 def _suits_kernels(values: Tensor, work: float, row: int) -> bool:

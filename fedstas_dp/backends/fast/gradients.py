@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedstas_dp.backends.clipping import ROUNDOFF, TINY, squared_norms
+from fedstas_dp.backends.clipping import ROUNDOFF, TINY, check_float32, squared_norms
 from fedstas_dp.backends.fast.chunks import Chunk
 
 
@@ -126,6 +126,7 @@ def is_compact(left: Tensor, shape: torch.Size) -> bool:
 
 def _gram(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """Each record's inner products in float64, and a bound on the error of each."""
+    check_float32(vectors)
     length = vectors.shape[2]
     gram = torch.bmm(vectors, vectors.mT).double()
     # A float32 dot product is off by at most gamma |u| |v|, and by TINY for each underflow. The

@@ -148,7 +148,7 @@ def outer_sums(
         start, work = first + client, stop - first + 1
         top = height * max(begin - start, 0) // work
         bottom = height * min(end - start, work) // work
-        if top < bottom:
+        if top < bottom and right.shape[1]:
             part = np.ascontiguousarray(out[client, top:bottom])
             if part.ctypes.data != out[client, top:bottom].ctypes.data:
                 raise ValueError("each matrix of `out` must be contiguous")
