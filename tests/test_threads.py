@@ -1,5 +1,6 @@
 """A loop shared among torch's threads is done whole, or raises."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -47,6 +48,7 @@ def test_an_error_on_any_thread_reaches_the_caller(threads, at, error):
 @pytest.mark.skipif(os.name != "posix", reason="needs a timer that sends a signal")
 def test_an_interrupt_at_any_moment_stays_an_interrupt(capfd):
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python itself drops an interrupt that lands in a finalizer.
     try:
         for delay in np.random.default_rng(0).uniform(1e-5, 2e-4, 300):
             with pytest.raises(KeyboardInterrupt):
@@ -54,6 +56,7 @@ def test_an_interrupt_at_any_moment_stays_an_interrupt(capfd):
                 for _ in range(100_000):
                     spread(lambda begin, end: None, 2, 1e9)
     finally:
+        gc.enable()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert not capfd.readouterr().err
