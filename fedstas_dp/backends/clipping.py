@@ -44,7 +44,8 @@ def squared_norms(values: Tensor) -> Tensor:
 
 def nan_unless_finite(values: Tensor) -> Tensor:
     """For each record, 0 if its values have a finite sum and NaN if not."""
-    return values.detach().reshape(len(values), -1).sum(1).mul_(0)
+    values = values.detach()
+    return (values.flatten(1).sum(1) if values.dim() > 1 else values) * 0
 
 
 def clip_factors(squared: Tensor, clip: float | None) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,7 @@
 """A model whose trainable parameters are one flat vector."""
 
 import copy
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,7 +28,7 @@ class Slot:
     def of(self, flat: Tensor) -> Tensor:
         """This parameter's part of `[P]` or `[C, P]`, as a view in its own shape."""
         part = flat.narrow(-1, self.start, self.stop - self.start)
-        return part.view((*flat.shape[:-1], *self.shape))
+        return part if len(self.shape) == 1 else part.view((*flat.shape[:-1], *self.shape))
 
 
 class FlatModel:
@@ -148,7 +149,7 @@ class FlatModel:
 
         The loss itself never sees that NaN, since some (binary cross-entropy) raise on one.
         """
-        if not outputs.detach().sum().isnan():
+        if not math.isnan(outputs.detach().sum()):
             return self.loss(outputs, targets)
         broken = outputs.isnan()
         losses = self.loss(outputs.masked_fill(broken, 0.5), targets)

@@ -55,6 +55,18 @@ def test_a_record_that_is_not_finite_adds_zero(trained, value):
 
 
 @KINDS
+@pytest.mark.parametrize(
+    "hide", [torch.nan_to_num, torch.nan_to_num_, lambda x: x[:, :1].expand(-1, 6)]
+)
+def test_an_input_that_is_not_finite_adds_zero_though_the_model_hides_it(case_of, net, kind, hide):
+    case = case_of(net(lambda m, x: m.a(hide(x)), a=nn.Linear(6, 3)), (6,))
+    backend = case.backend(kind)
+    case.inputs[0, 3] = NAN
+    sums = case.sums(backend, case.weights(None), [0, 1], [1, 1], 1.0)
+    assert sums[0].eq(0).all() and sums[1].any()
+
+
+@KINDS
 def test_a_finite_loss_with_an_infinite_gradient_adds_zero(case_of, kind):
     case = case_of(nn.Linear(6, 1, bias=False), (6,), lambda out, _: out[:, 0].abs().sqrt())
     backend = case.backend(kind)

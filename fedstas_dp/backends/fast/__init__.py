@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedstas_dp.backends.base import CHUNK_VALUES, Indices, NotByRecord, check_call
 from fedstas_dp.backends.clipping import clip_factors, nan_unless_finite
 from fedstas_dp.backends.fast.chunks import Chunk, cut
-from fedstas_dp.backends.fast.gradients import Gradients
+from fedstas_dp.backends.fast.gradients import Gradients, RankOne
 from fedstas_dp.backends.fast.rules import RULES
 from fedstas_dp.backends.fast.tape import Layout, Tape
 from fedstas_dp.backends.flat import FlatModel, Slot
@@ -130,16 +130,19 @@ class FastBackend:
             out.zero_()
             return
         rows = torch.from_numpy(chunk.rows.astype(np.int64)).to(chunk.device)
-        inputs = inputs.index_select(0, rows)
-        squared = nan_unless_finite(inputs).double()
+        drawn = inputs.index_select(0, rows)
         tape = Tape(RULES, self._slots, self._layout, chunk, weights)
-        gradients, losses = self._backward(tape, inputs, targets.index_select(0, rows))
+        gradients, losses = self._backward(tape, drawn, targets.index_select(0, rows))
         with torch.no_grad():
-            squared += nan_unless_finite(losses)
+            squared = nan_unless_finite(losses).double()
+            if drawn._version:  # the model has changed it in place
+                squared += nan_unless_finite(inputs.index_select(0, rows))
+            elif not any(_is_factor(drawn, part) for part in gradients.values()):
+                squared += nan_unless_finite(drawn)
             for part in gradients.values():
                 squared += part.squared_norms()
             factors, dropped = clip_factors(squared, clip)
-            factors = factors[:, None]
+            factors = factors.unsqueeze(1)
             for slot in self._model.slots:
                 if slot in gradients:
                     gradients[slot].write_sums(slot.of(out), chunk, factors, dropped)
@@ -162,3 +165,12 @@ class FastBackend:
             single = Chunk(0, chunk.rows[place : place + 1], [1], chunk.device)
             self._write(one, single, weights[owner % len(weights)][None], inputs, targets, clip)
             out[owner] += one[0]
+
+
+def _is_factor(inputs: Tensor, gradients: Gradients) -> bool:
+    """Whether these gradients' norms take in each whole input, and so show if it is finite."""
+    if not isinstance(gradients, RankOne):
+        return False
+    side = gradients.right.values
+    same_place = side.data_ptr() == inputs.data_ptr() and side.nbytes == inputs.nbytes
+    return same_place and side.is_contiguous()

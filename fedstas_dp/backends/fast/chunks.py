@@ -16,7 +16,7 @@ from fedstas_dp.threads import spread
 # In multiplications a matrix. Below the first, calling BLAS takes longer than the product. Above
 # the second, BLAS is at its best.
 _TINY_PRODUCT, _LARGE_PRODUCT = 1 << 17, 1 << 26
-_SHORT_ROW = 128  # the kernels vectorise along rows
+_SHORT_ROW = 64  # the kernels vectorise along rows
 _WORK_A_VALUE = 16  # this many multiplications take about as long as moving one value
 _NO_BIASES = np.empty((0, 0), np.float32)
 
