@@ -17,7 +17,7 @@ SIDES = st.sampled_from([0, 1, 2, 3, 4, 5, 17, 50, 1031])
 @pytest.fixture(scope="module", params=[True, False], ids=["kernels", "torch"], autouse=True)
 def _route(request, threads):
     with (
-        mock.patch("fedstas_dp.backends.fast.chunks._suits_kernels", lambda *_: request.param),
+        mock.patch("fedstas_dp.backends.fast.chunks.suits_kernels", lambda *_: request.param),
         mock.patch("fedstas_dp.threads._LEAST_WORK", 1e-9),
     ):
         yield

@@ -36,7 +36,7 @@ def test_sums_match_one_record_at_a_time(trained, counts, shared, clip, seed):
 def test_chunks_do_not_change_the_sums(trained, monkeypatch, kernels):
     case, backend = trained
     monkeypatch.setattr(backend, "_chunk_rows", 6)
-    monkeypatch.setattr(chunks, "_suits_kernels", lambda *_: kernels)
+    monkeypatch.setattr(chunks, "suits_kernels", lambda *_: kernels)
     case.check(backend, case.weights(6), range(18), [1, 0, 2, 13, 0, 2], 0.5)
 
 
@@ -62,6 +62,26 @@ def test_chunks_hold_each_record_once_and_stay_bounded(counts, limit):
     assert rows == list(range(counts.sum()))
     assert owners == np.repeat(range(len(counts)), counts).tolist()
     assert clients == list(range(len(counts)))
+
+
+@settings(max_examples=30)
+@given(
+    axes=st.integers(1, 3),
+    kernel=st.integers(1, 3),
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    frames=st.integers(1, 2),
+)
+def test_convolutions_of_many_channels(
+    case_of, net, axes, kernel, stride, padding, dilation, frames
+):
+    def forward(m, x):
+        return m.conv(x.flatten(0, 1)).reshape(len(x), 3, -1).sin().mean(2)
+
+    conv = getattr(nn, f"Conv{axes}d")(17, 3, kernel, stride, padding, dilation)
+    case = case_of(net(forward, conv=conv), (frames, 17, *[(45,), (12, 13), (7, 8, 9)][axes - 1]))
+    case.check(case.backend("fast"), case.weights(2), range(5), [2, 3], 1.0)
 
 
 @KINDS

@@ -58,7 +58,7 @@ class Chunk:
             raise ValueError(f"cannot multiply {tuple(values.shape)} by {tuple(matrices.shape)}")
         edges = self._edges(length) if clients > 1 else np.array([0, length])
         product, work = values.new_empty(length, outputs), length * inputs * outputs
-        if _suits_kernels(values, work / clients, outputs if matrices.stride(2) == 1 else inputs):
+        if suits_kernels(values, work / clients, outputs if matrices.stride(2) == 1 else inputs):
             added = _NO_BIASES if biases is None else _read(biases)
             arrays = _read(values.contiguous()), _read(matrices), added, edges, product.numpy()
             spread(partial(kernels.multiply, *arrays), length, work / _WORK_A_VALUE)
@@ -80,7 +80,7 @@ class Chunk:
         shape, direct = (len(self.counts), height, width), out[0].is_contiguous()
         sums = out.view(shape) if direct else out.new_empty(shape)
         edges, work = self._edges(length), length * max(height, 4) * width
-        if _suits_kernels(left, work / shape[0], width):
+        if suits_kernels(left, work / shape[0], width):
             arrays = _read(left), _read(right.contiguous()), edges, sums.numpy()
             spread(partial(kernels.outer_sums, *arrays), length + shape[0], work / _WORK_A_VALUE)
         else:
@@ -102,8 +102,22 @@ def _read(values: Tensor) -> kernels.Values:
     return values.numpy(force=True)
 
 
-def _suits_kernels(values: Tensor, work: float, row: int) -> bool:
+def suits_kernels(values: Tensor, work: float, row: int) -> bool:
+    """Whether our loops beat BLAS at this many multiplications, along rows of this length."""
     return values.is_cpu and work < (_TINY_PRODUCT if row < _SHORT_ROW else _LARGE_PRODUCT)
+
+
+def patch_products(left: Tensor, images: Tensor, pixels: Tensor, out: Tensor) -> None:
+    """Fill `out[N, o, k * c]` from `left[N, T, o]`, `images[N, p, c]` and `pixels[T, k]`.
+
+    See `kernels.patch_products`. For the CPU only.
+    """
+    (records, _, channels), (terms, places) = images.shape, pixels.shape
+    outputs = left.shape[2]
+    if left.shape[:2] != (records, terms) or out.shape != (records, outputs, places * channels):
+        raise ValueError(f"cannot pair {tuple(left.shape)} with {tuple(pixels.shape)} patches")
+    arrays = _read(left), _read(images.contiguous()), pixels.contiguous().numpy(), out.numpy()
+    spread(partial(kernels.patch_products, *arrays), records, terms * out.numel() / _WORK_A_VALUE)
 
 
 def cut(rows: Indices, counts: Indices, limit: int, device: torch.device) -> Iterator[Chunk]:

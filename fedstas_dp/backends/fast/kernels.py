@@ -38,6 +38,13 @@ def _rows(matrix: Values, first: int, left: int, right: int) -> Four:
 
 
 @njit(inline="always")
+def _aligned(height: int, width: int) -> Values:
+    """An empty matrix that starts on a cache line."""
+    room = np.empty(height * width + 16, np.float32)
+    return room[-np.int64(room.ctypes.data) % 64 // 4 :][: height * width].reshape(height, width)
+
+
+@njit(inline="always")
 def _column(rows: Four, at: int) -> Four:
     return rows[0][at], rows[1][at], rows[2][at], rows[3][at]
 
@@ -85,8 +92,7 @@ def _times_transpose(left: Values, right: Values, out: Values) -> None:
 @njit("(f4[:, :], f4[:, ::1], f4[:, ::1])", **_OPTIONS)
 def _times(left: Values, right: Values, out: Values) -> None:
     """`out = left @ right`."""
-    room = np.empty(5 * _COLUMNS, np.float32)
-    sums = room[-np.int64(room.ctypes.data) % 64 // 4 :][: 4 * _COLUMNS].reshape(4, _COLUMNS)
+    sums = _aligned(4, _COLUMNS)
     for start in range(0, right.shape[1], _COLUMNS):
         width = min(_COLUMNS, right.shape[1] - start)
         for i in range(0, len(left), 4):
@@ -153,3 +159,25 @@ def outer_sums(
             if part.ctypes.data != out[client, top:bottom].ctypes.data:
                 raise ValueError("each matrix of `out` must be contiguous")
             _times(left[first:stop, top:bottom].T, right[first:stop], part)
+
+
+@njit("(f4[:, :, :], f4[:, :, ::1], i8[:, ::1], f4[:, :, ::1], i8, i8)", **_OPTIONS)
+def patch_products(
+    left: Values, images: Values, pixels: Indices, out: Values, begin: int, end: int
+) -> None:
+    """For records `begin:end`, `left[n, T, o]` transposed times the patches of `images[n, p, c]`.
+
+    Patch t is the pixels `pixels[t]` end to end, with zeros for -1. One record's patches are made
+    at a time, so they never leave the cache.
+    """
+    (terms, places), channels = pixels.shape, images.shape[2]
+    patches = _aligned(terms, places * channels)
+    patches[:] = 0
+    runs, sources = patches.reshape(-1, channels), pixels.ravel()
+    for n in range(begin, end):
+        image = images[n]
+        for run, pixel in enumerate(sources):
+            if pixel >= 0:
+                for c in range(channels):
+                    runs[run, c] = image[pixel, c]
+        _times(left[n].T, patches, out[n])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedstas_dp.backends.fast.chunks import Chunk
+from fedstas_dp.backends.fast.chunks import Chunk, patch_products, suits_kernels
 from fedstas_dp.backends.fast.gradients import (
     Dense,
     Gradients,
@@ -25,6 +25,7 @@ from fedstas_dp.backends.flat import Slot
 from fedstas_dp.backends.substitutes import channels_last
 
 _SHORT_RUN = 32
+_MANY_CHANNELS = 16  # with fewer, copying a patch pixel by pixel is slow
 _PATCH_VALUES = 1 << 19  # patches are made this many at a time, so that they stay in cache
 
 
@@ -173,11 +174,21 @@ class Convolution(_Biased):
 
     def _written_out(self, left: Tensor, inputs: Tensor) -> Tensor:
         (records, terms, outputs), width = left.shape, self.slot.shape[1:].numel()
-        step = max(2, _PATCH_VALUES // (terms * width))
-        gradients = left.new_empty(records, outputs, width)
-        images = inputs.split(step * len(inputs) // records)
-        for outer, inner, out in zip(left.split(step), images, gradients.split(step), strict=True):
-            torch.bmm(outer.mT, self._patches(inner).reshape(-1, terms, width), out=out)
+        gradients, channels = left.new_empty(records, outputs, width), inputs.shape[1]
+        if channels >= _MANY_CHANNELS and suits_kernels(left, terms * outputs * width, width):
+            images = inputs.movedim(1, -1).reshape(records, -1, channels)
+            # The patches of an image whose pixels count from 1 say which pixel goes where.
+            numbered = torch.arange(1, images.shape[1] + 1).view(-1, 1, *inputs.shape[2:])
+            patch_products(left, images, self._patches(numbered).reshape(terms, -1) - 1, gradients)
+        else:
+            step = max(2, _PATCH_VALUES // (terms * width))
+            parts = (
+                left.split(step),
+                inputs.split(step * len(inputs) // records),
+                gradients.split(step),
+            )
+            for outer, inner, out in zip(*parts, strict=True):
+                torch.bmm(outer.mT, self._patches(inner).reshape(-1, terms, width), out=out)
         return as_weights(gradients, self.slot.shape)
 
     def _grouped_gradients(self, backprops: Tensor, inputs: Tensor) -> Tensor:
