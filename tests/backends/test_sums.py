@@ -84,6 +84,11 @@ def test_convolutions_of_many_channels(
     case.check(case.backend("fast"), case.weights(2), range(5), [2, 3], 1.0)
 
 
+def test_a_wide_record_of_one_term_is_clipped_no_harder_than_it_needs(case_of):
+    case = case_of(nn.Sequential(nn.Linear(100_000, 3), nn.Flatten()), (1, 100_000))
+    case.check(case.backend("fast"), case.model.initial(), [0], [1], 0.1)
+
+
 @KINDS
 def test_one_huge_client_among_tiny_ones(zoo, kind):
     case, backend = zoo("linear", kind)

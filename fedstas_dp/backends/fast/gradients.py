@@ -91,6 +91,8 @@ class Outer:
         return self.left.numel() + self.right.numel() + 4 * records * terms**2
 
     def squared_norms(self) -> Tensor:
+        if self.left.shape[1] == 1:  # Nothing can cancel, so no allowance is due.
+            return squared_norms(self.left[:, 0]).mul_(squared_norms(self.right[:, 0]))
         left, left_error = _gram(self.left)
         right, right_error = _gram(self.right)
         # Terms can cancel, leaving less than their rounding errors. Adding the worst case of

@@ -2,8 +2,7 @@
 
 BLAS repacks both matrices for each product, which a client's few rows do not repay, and its
 batched form needs clients of one size. These loops read the matrices where they lie, four rows
-against four, and Numba vectorises along the rows. Nothing here checks
-a shape.
+against four, and Numba vectorises along the rows. Nothing here checks a shape.
 
 `edges` holds each client's first row, and then the number of rows.
 """
