@@ -26,6 +26,7 @@ from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedstas_dp.backends.fast.substitutes import Substituted
 from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.data.text import TEXT_LENGTH, text_of
 from fedstas_dp.encoders.cache import FeatureCache
@@ -33,7 +34,7 @@ from fedstas_dp.encoders.source import POOLING, WEIGHTS, Source, files_in, find_
 from fedstas_dp.errors import ConfigError, DataError
 
 MAX_TOKENS = 512
-_RECIPE = 1
+_RECIPE = 2
 """Part of the cache's key. Raise it with any change that alters features."""
 _SEPARATE = {"bert", "distilbert", "mpnet", "roberta", "xlm-roberta", "dinov2", "resnet", "vit"}
 """Architectures that keep the records of a batch apart in evaluation mode."""
@@ -115,7 +116,7 @@ class FrozenEncoder(nn.Module):
             given = torch.stack(self._prepared([records[row] for row in taken.values()]))
             batch = given.new_zeros(len(turn), *given.shape[1:])
             batch[list(taken)] = given
-            with torch.no_grad(), full_precision(self._device):
+            with torch.no_grad(), full_precision(self._device), Substituted():
                 features = functional.normalize(self._pooled(batch.to(self._device))).cpu().numpy()
             yield from ((row, features[place]) for place, row in taken.items())
 

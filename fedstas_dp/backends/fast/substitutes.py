@@ -100,7 +100,7 @@ _ALL = LAYOUTS | BY_IMAGE | {functional.linear: fixed_linear}
 
 
 class Substituted(TorchFunctionMode):
-    """Runs a batch of public records with the stand-ins."""
+    """Runs a model that is not trained with the stand-ins."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _ALL.get(func, func)(*args, **(kwargs or {}))
