@@ -1,8 +1,8 @@
 """Keeps a budget with a model's parameters, whichever optimizer or loader comes to use them.
 
-Opacus offers no hook for a second `make_private`, a delivered batch, a backward pass or a layer's
-statistics. The first `follow` in a process therefore wraps those methods. The wrappers do nothing
-to a model or a data set that has no budget.
+There is no hook for a second `make_private`, a delivered batch, a backward pass, a layer's
+statistics or an assignment to a tensor's `data`. The first `follow` in a process therefore wraps
+those methods. The wrappers do nothing to a model or a data set that has no budget.
 """
 
 from collections.abc import Callable, Iterator
@@ -107,6 +107,7 @@ def _install() -> None:
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
     _wrap(DPRNNBase, "forward", _recur)
+    torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
     register_module_buffer_registration_hook(_refuse_private_buffer)
     register_optimizer_step_pre_hook(_refuse_unpaid_step)
     register_optimizer_step_post_hook(_use_up_payment)

@@ -119,12 +119,6 @@ class Traced(Tensor):
             self._note_count()
         return super().__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "data":  # This replaces the values without any torch operation.
-            same_batch = isinstance(value, Traced) and value._trace is self._trace
-            self._layout = value._layout if same_batch else _READ
-
     def __len__(self) -> int:
         self._note_count()
         return super().shape[0]
@@ -132,6 +126,17 @@ class Traced(Tensor):
     def _note_count(self) -> None:
         """Libraries read sizes only to check them, apart from the means in torch's losses."""
         self._trace.counted |= not _caller(3).startswith(("torch.", "opacus.", "privacy."))
+
+
+def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
+    """`Tensor.__setattr__`. Assigning to `data` replaces the values without a torch operation."""
+    if name == "data" and isinstance(tensor, Traced):
+        same_batch = isinstance(value, Traced) and value._trace is tensor._trace
+        tensor._layout = value._layout if same_batch else _READ
+    elif name == "data" and isinstance(value, Traced):
+        _refuse_writes([tensor])
+        value._trace.escape = value._trace.escape or _READ
+    object.__setattr__(tensor, name, value)
 
 
 def _caller(depth: int) -> str:
@@ -178,12 +183,12 @@ def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
                     f"the input of layer {name!r} does not have one row per record: keep tokens "
                     "out of the batch axis, expand shared inputs to it, and check batch_first"
                 )
-    # `buffer.data = batch` drops the trace unseen. Indices, as of a learned prompt, need none.
+    # Indices, as of a learned prompt, need no trace.
     traced = any(isinstance(rows, Traced) for rows in inputs)
     if records > 1 and not traced and any(rows.is_floating_point() for rows in inputs):
         raise UnaccountableLoop(
             "the model's inputs cannot be followed back to the batch. Give it the loader's "
-            f"tensors, and do not assign them to another tensor's .data. {VOUCH}"
+            f"tensors. {VOUCH}"
         )
 
 

@@ -256,14 +256,33 @@ def test_models_that_mix_records_are_refused(name, mode):
     Loop(Net(MIXING_MODELS[name]), grad_sample_mode=mode).refuses("could change the gradients")
 
 
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
-def test_inputs_that_lose_their_trace_in_a_buffer_are_refused(mode):
-    def buffered(x):
-        buffer = torch.zeros(1)
-        buffer.data = x
-        return buffer / buffer.abs().max()
+def through_data(x):
+    buffer = torch.zeros(1)
+    buffer.data = x
+    return buffer
 
-    Loop(Net(buffered), grad_sample_mode=mode).refuses("cannot be followed back")
+
+COPIES = {
+    "data": through_data,
+    "set_": lambda x: torch.zeros(1).set_(x),
+    "dlpack": torch.from_dlpack,
+    "subclass": lambda x: x.as_subclass(torch.Tensor),
+    "Variable": torch.autograd.Variable,
+    "Tensor": torch.Tensor,
+    "FloatTensor": torch.FloatTensor,
+    "tensor": torch.tensor,
+    "asarray": lambda x: torch.asarray(x, copy=True),
+    "Parameter": lambda x: nn.Parameter(x, requires_grad=False),
+    "new_tensor": lambda x: x.new_tensor(x),
+    "new": lambda x: torch.zeros(1).new(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_of_the_batch_cannot_mix_records_unseen(name):
+    loop = Loop(Net(lambda x: x / COPIES[name](x).abs().max()))
+    loop.refuses("could change the gradients")
 
 
 @pytest.mark.parametrize("vouch", [False, True])
