@@ -28,6 +28,7 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (*TEXT, *PARQUET, *FEATHER, *WORKBOOKS)
 DELIMITERS = ("\t", ";", "|", ",")
 HEADER_WITHIN_ROWS = 30
+_ROWS_COMPARED = 1000
 MAX_TEXT_BYTES = 2**31
 MAX_CELLS = 2**28
 ROW_NUMBERS = r"Unnamed: \d+"  # What pandas calls a column with no name.
@@ -137,13 +138,21 @@ def read_header(path: Path, anchor: str | None) -> list[str]:
     else:
         origins = _origins(path, form)
         firsts = [cell for each in origins for cell in next(each.rows(), (0, 0, []))[2] if cell]
-        names = _find_header(origins, form, [anchor] if anchor else firsts)[1]
+        origin, names = _find_header(origins, form, [anchor] if anchor else firsts)
         # A private row that is taken for the header would be published as column names.
-        if not anchor and any(re.fullmatch(r"[-+\d.,:/ ]+", name) for name in names):
+        if not anchor and _may_be_data(names, origin):
             raise DataError(f"{path} may have no header. If it has one, give --label-column")
     if len(names := [name for name in names if name and not re.fullmatch(ROW_NUMBERS, name)]) < 2:
         raise DataError(f"{path} does not start with a header. Under a title, give --label-column")
     return names
+
+
+def _may_be_data(names: list[str], below: Origin) -> bool:
+    """Whether a name is a number or a date, or comes again as a value of its own column."""
+    numbers = any(re.fullmatch(r"[-+\d.,:/ ]+", name) for name in names)
+    rows = (cells for *_, cells in islice(below.rows(), _ROWS_COMPARED) if cells != names)
+    pairs = (pair for cells in rows for pair in zip(names, cells, strict=False))
+    return numbers or any(name and name == cell for name, cell in pairs)
 
 
 def _origins(path: Path, form: TableFormat) -> list[Origin]:

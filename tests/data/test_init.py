@@ -44,6 +44,7 @@ def test_only_the_header_counts(text):
     ("text", "options", "message"),
     [
         ("Ann,52,ill\n", [], "no header"),
+        ("Ann,north,ill\nBo,south,well\nCy,east,ill\n", [], "no header"),
         ("", [], "does not start with a header"),
         ("Visits\na,b\n", [], "--label-column"),
         ("a,b\n", ["--drop-columns", "c"], "'c' is named twice, or is not among"),
