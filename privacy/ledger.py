@@ -1,9 +1,5 @@
 """The ledger as users see it: the trusted core, and read-only questions about its state."""
 
-import os
-from pathlib import Path
-from typing import Self
-
 import numpy as np
 
 from privacy.core.client_index import Client, Clients
@@ -11,7 +7,7 @@ from privacy.core.costs import FIXED_ONE
 from privacy.core.entries import Charge
 from privacy.core.errors import LedgerError
 from privacy.core.gates import PlanGate
-from privacy.core.ledger import GatedLedger, read_terms
+from privacy.core.ledger import GatedLedger
 from privacy.core.mechanisms import Mechanism
 from privacy.core.schema import Floats, Ints
 from privacy.spends import Spends
@@ -29,25 +25,10 @@ class Ledger(GatedLedger):
         path: A file that each charge reaches before `charge` returns. An existing file is
             continued, and other processes may use it at the same time.
         total: A ledger over the same clients that every charge must also pass, such as one file
-            shared by all runs on these records.
+            shared by all runs on these records. A ledger file remembers its total.
         records: A description of which records sit where. A file made for another is refused.
         scope: The unit and the trust model. The default is one record, under local noise.
     """
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        """An existing ledger file, under the terms that it states."""
-        with Path(path).open("rb") as file:
-            terms = read_terms(file.readline(), Path(path))
-        return cls(
-            terms.budget,
-            terms.clients,
-            budgets=dict(terms.own_budgets.items()),
-            pure_epsilon=terms.pure_epsilon,
-            path=path,
-            records=terms.records,
-            scope=terms.scope,
-        )
 
     def positions(self, clients: Clients) -> Ints:
         """The positions of these clients in the client list."""

@@ -50,4 +50,11 @@ class Charge(FrozenWithArrays):
     released: IntArray | None = None
 
 
-ENTRY: TypeAdapter[Charge | FrozenGates] = TypeAdapter(Charge | FrozenGates)
+class TotalLink(Frozen):
+    """Later charges must also pass the total in this file, or with "" one that is in memory."""
+
+    total: str
+
+
+Entry = Charge | FrozenGates | TotalLink
+ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from privacy.core.balances import Balances
 from privacy.core.budget import Budget
 from privacy.core.client_index import Client, ClientIndex, Clients
-from privacy.core.entries import ENTRY, Charge, FrozenGates, Terms
+from privacy.core.entries import ENTRY, Charge, Entry, FrozenGates, Terms, TotalLink
 from privacy.core.errors import BudgetExceeded, LedgerError, PrivacyError
 from privacy.core.gates import Gate, RenyiFilter
 from privacy.core.journal import Journal
@@ -60,22 +60,58 @@ class GatedLedger:
         budgets = budgets or {}
         own = zip(self._index.distinct_positions(budgets).tolist(), budgets.values(), strict=True)
         self.terms = terms.model_copy(update={"own_budgets": {at: _plain(its) for at, its in own}})
-        self.total = total
         self._journal = None if path is None else Journal(Path(path), terms.format)
-        if total is not None and total.terms.clients != self.terms.clients:
+        self._total = None if total is None else self._as_total(total)
+        self._lock = threading.RLock()
+        self._clear()
+        self._in_step = False  # Whether memory holds all that has been read from or sent to disk.
+        with self._current(writing=True):
+            if total is not None and (link := TotalLink(total=str(total.path or ""))) != self._link:
+                self._commit(link)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], *, total: Self | None = None) -> Self:
+        """An existing ledger file, under the terms that it states.
+
+        Charges go on passing the total that the file names. Give `total` if that one has moved.
+        """
+        with Path(path).open("rb") as file:
+            terms = read_terms(file.readline(), Path(path))
+        return cls(
+            terms.budget,
+            terms.clients,
+            budgets=dict(terms.own_budgets.items()),
+            pure_epsilon=terms.pure_epsilon,
+            path=path,
+            total=total,
+            records=terms.records,
+            scope=terms.scope,
+        )
+
+    @property
+    def total(self) -> Self | None:
+        """The ledger that every charge must also pass: the one given, or else the file's own."""
+        with self._current():
+            if self._total is None and (link := self._link) is not None:
+                if not Path(link.total).is_file():
+                    raise LedgerError(
+                        f"{self.path} counts towards a total that is no longer in "
+                        f"{link.total or 'memory'}. Pass that ledger as `total`"
+                    )
+                self._total = self._as_total(self.open(link.total))
+            return self._total
+
+    def _as_total(self, total: Self) -> Self:
+        if total.terms.clients != self.terms.clients:
             raise LedgerError("the total ledger must list the same clients in the same order")
-        if total is not None and not self.terms.scope.implies(total.terms.scope):
+        if not self.terms.scope.implies(total.terms.scope):
             raise LedgerError(
                 f"the total ledger is for {total.terms.scope}, "
                 f"and a guarantee for {self.terms.scope} does not count towards that"
             )
-        if total is not None and self.path and self.path == total.path:
+        if self.path and self.path == total.path:
             raise LedgerError("the total ledger needs a file of its own")
-        self._lock = threading.RLock()
-        self._clear()
-        self._in_step = False  # Whether memory holds all that has been read from or sent to disk.
-        with self._current():
-            pass
+        return total
 
     def __len__(self) -> int:
         return self._index.size
@@ -178,7 +214,7 @@ class GatedLedger:
     def charge_together(self, charges: Sequence[Charge]) -> None:
         """Make all of these charges in one write, or raise `BudgetExceeded` and make none."""
         with self._current(writing=True):
-            balances, entries = self._balances, list[Charge | FrozenGates](charges)
+            balances, entries = self._balances, list[Entry](charges)
             if len(charges) > 1:  # Each must fit after those before it, so try them on a copy.
                 balances = copy.copy(balances)
                 balances.used = balances.used.copy()
@@ -192,10 +228,8 @@ class GatedLedger:
                     balances.freeze(gates)
                 if len(charges) > 1:
                     balances.add(ids, charge.mechanism, charge.channel)
-            if self.total is not None:
-                self.total.charge_together(
-                    [c.model_copy(update={"released": None}) for c in charges]
-                )
+            if (total := self.total) is not None:
+                total.charge_together([c.model_copy(update={"released": None}) for c in charges])
             if entries:
                 self._commit(*entries)
 
@@ -250,8 +284,9 @@ class GatedLedger:
     def _clear(self) -> None:
         self._balances = Balances(self.terms, len(self))
         self._history: list[Charge] = []
+        self._link: TotalLink | None = None
 
-    def _commit(self, *entries: Charge | FrozenGates) -> None:
+    def _commit(self, *entries: Entry) -> None:
         self._in_step = False
         if self._journal is not None:
             self._journal.append(*(e.model_dump_json(exclude_none=True).encode() for e in entries))
@@ -259,9 +294,11 @@ class GatedLedger:
             self._apply(entry)
         self._in_step = True
 
-    def _apply(self, entry: Charge | FrozenGates) -> None:
+    def _apply(self, entry: Entry) -> None:
         if isinstance(entry, FrozenGates):
             self._balances.freeze(entry.gates)
+        elif isinstance(entry, TotalLink):
+            self._link = entry
         else:
             self._balances.add(entry.clients, entry.mechanism, entry.channel)
             self._history.append(entry)

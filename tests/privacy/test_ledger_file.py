@@ -165,3 +165,31 @@ def test_processes_that_race_and_die_spend_the_budget_once(path):
 def test_a_total_in_the_same_file_is_refused(path):
     with pytest.raises(LedgerError, match="file of its own"):
         Ledger(BUDGET, path=path, total=charged(path, 0))
+
+
+@pytest.mark.parametrize("reopen", [Ledger.open, lambda path: Ledger(BUDGET, path=path)])
+def test_a_reopened_ledger_still_charges_its_total(tmp_path, reopen):
+    total, step = Ledger(BUDGET, path=tmp_path / "total"), STEP
+    allowed, made = total.affordable(0, step)[0], 0
+    for name in "ab":
+        Ledger(BUDGET, path=tmp_path / name, total=total)
+        run = reopen(tmp_path / name)
+        while run.can_pay(0, step):
+            run.charge(0, step)
+            made += 1
+    assert made == total.charges == allowed > 0
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_ledger_whose_total_is_gone_can_be_read_but_not_charged(tmp_path, in_memory):
+    total = Ledger(BUDGET, path=None if in_memory else tmp_path / "total")
+    step = STEP
+    Ledger(BUDGET, path=tmp_path / "run", total=total).charge(0, step)
+    if not in_memory:
+        total = Ledger.open(total.path.rename(tmp_path / "moved"))
+    run = Ledger.open(tmp_path / "run")
+    with pytest.raises(LedgerError, match="Pass that ledger as `total`"):
+        run.charge(0, step)
+    assert run.charges == 1 and run.spend() > 0
+    Ledger.open(tmp_path / "run", total=total).charge(0, step)
+    assert run.charges == total.charges == 2
