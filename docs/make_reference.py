@@ -26,7 +26,7 @@ PUBLIC = {
     "privacy": None,
     "privacy.tradeoff": ["TradeOff", "of_costs", "of_gate"],
     "privacy.empirical": None,
-    "privacy.opacus_bridge": ["attach_budget"],
+    "privacy.opacus_bridge": ["attach_budget", "declare_public"],
 }
 """Each public module, with the names to list if they are not its `__all__`."""
 

@@ -17,9 +17,10 @@ from privacy.core.errors import UnaccountableLoop
 from privacy.core.gates import GateKind
 from privacy.ledger import Ledger
 from privacy.opacus_bridge import following
+from privacy.opacus_bridge.constants import declare_public
 from privacy.opacus_bridge.meter import Payer
 
-__all__ = ["attach_budget"]
+__all__ = ["attach_budget", "declare_public"]
 
 
 def attach_budget(

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping, DPPerLayerOptimizer
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge.gradients import UNEVEN
 from privacy.opacus_bridge.model import parameter_uses
+from privacy.opacus_bridge.tracing import untraced
 
-_UNEVEN = "some layers or losses do not have one row per record: keep tokens out of the batch axis"
 _GHOST_PASSES = WeakIdKeyDictionary()  # For each gradient tensor, the pass that made it.
+_SAMPLES = WeakIdKeyDictionary()  # For each `grad_sample`, its version after the backward pass.
 
 
 class Clipped(NamedTuple):
@@ -37,7 +40,7 @@ def clipped_by(optimizer: DPOptimizer) -> Clipped:
     passes = [each if isinstance(each, list) else [each] for each in samples]
     rows = {tuple(map(len, each)) for each in passes}
     if len(rows) > 1:
-        raise UnaccountableLoop(_UNEVEN)
+        raise UnaccountableLoop(UNEVEN)
     for gradients in zip(*passes, strict=True):
         _zero_if_not_finite(gradients)
     if isinstance(optimizer, DPPerLayerOptimizer):
@@ -69,7 +72,7 @@ def check_ghost_loss(loss: DPTensorFastGradientClipping) -> None:
         if inputs and inputs[-1][0].shape[0 if hooks.batch_first else 1] != len(
             loss.loss_per_sample
         ):
-            raise UnaccountableLoop(_UNEVEN)
+            raise UnaccountableLoop(UNEVEN)
         # A stock layer uses each parameter once in each call, and Opacus counts its calls.
         if type(layer) in hooks.GRAD_SAMPLERS and any(
             uses.get(p, 0) > getattr(p, "_forward_counter", 0)
@@ -82,13 +85,26 @@ def check_ghost_loss(loss: DPTensorFastGradientClipping) -> None:
 
 
 def note_ghost_pass(loss: DPTensorFastGradientClipping) -> None:
-    """Mark the gradients that this loss's two backward passes have just left."""
-    rows = len(loss.loss_per_sample)
-    if any(p._norm_sample.shape != (rows,) for p in loss.module.trainable_parameters):
-        raise UnaccountableLoop(_UNEVEN)
-    for p in loss.module.trainable_parameters:
-        if p.grad is not None:
-            _GHOST_PASSES[p.grad] = _GhostPass(rows, loss.module.max_grad_norm, p.grad._version)
+    """Mark the gradients that this loss's backward pass has just left."""
+    rows, clip = len(loss.loss_per_sample), loss.module.max_grad_norm
+    for p in loss.optimizer.params:
+        _GHOST_PASSES[p.grad] = _GhostPass(rows, clip, p.grad._version)
+
+
+def note_samples(optimizer: DPOptimizer) -> None:
+    """Mark the per-record gradients that a backward pass has just left."""
+    for rows in _samples(optimizer):
+        _SAMPLES.setdefault(rows, rows._version)
+
+
+def samples_unchanged(optimizer: DPOptimizer) -> bool:
+    """Whether the per-record gradients are as they were marked. An edit may mix their rows."""
+    return all(_SAMPLES.get(rows) == rows._version for rows in _samples(optimizer))
+
+
+def _samples(optimizer: DPOptimizer) -> list[torch.Tensor]:
+    found = tree_leaves([getattr(p, "grad_sample", None) for p in optimizer.params])
+    return [rows for rows in found if rows is not None]
 
 
 def _ghost_clipped(optimizer: DPOptimizer) -> Clipped:
@@ -100,6 +116,7 @@ def _ghost_clipped(optimizer: DPOptimizer) -> Clipped:
                 "these gradients were not clipped, or have changed since. In ghost mode, call "
                 "backward on the criterion that make_private returns, and then step"
             )
+        p.grad = untraced(p.grad)
     return Clipped([noted.rows], float(noted.clip))
 
 

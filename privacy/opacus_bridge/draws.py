@@ -4,23 +4,23 @@ A sampler runs ahead of the loop when workers prefetch, so its own position says
 """
 
 import math
-import random
-import secrets
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-import torch
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch.utils.data import DataLoader, default_collate
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.randomness import Streams
-from privacy.opacus_bridge.tracing import VOUCH, Factors, Trace
+from privacy.opacus_bridge import generators, random_rows
+from privacy.opacus_bridge.constants import Constants
+from privacy.opacus_bridge.tracing import VOUCH, Trace
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class WatchedSampler(UniformWithReplacementSampler):
     on_delivery: Callable[[], None]
     _waiting: list[Batch]
     _epoch: _Epoch | None = None  # The pass whose iterator is asking for draws just now.
-    _factors: Factors
+    constants: Constants
 
     @classmethod
     def of(cls, loader: DataLoader[Any], *, vouched: bool) -> "WatchedSampler":
@@ -91,7 +91,8 @@ class WatchedSampler(UniformWithReplacementSampler):
             )
         if sampler not in _SAMPLERS:
             sampler.__class__ = cls  # A loader does not let its sampler be replaced.
-            sampler.dataset, sampler._waiting, sampler._factors = loader.dataset, [], Factors()
+            sampler.dataset, sampler._waiting, sampler.constants = loader.dataset, [], Constants()
+            loader._iterator = None  # Persistent workers that have started are not watched.
             _SAMPLERS.add(sampler)
         return sampler
 
@@ -103,9 +104,14 @@ class WatchedSampler(UniformWithReplacementSampler):
             if (epoch := self._epoch) is not None:
                 count = max(1, math.ceil(len(rows) / (epoch.most_rows or math.inf)))
                 for size in map(len, np.array_split(rows, count)):
-                    trace = Trace(size, self._factors)
+                    trace = Trace(size, self.constants)
                     epoch.coming.append(Batch(epoch, draw, size, count, trace))
             yield rows
+
+    @property
+    def current(self) -> Trace | None:
+        """The trace of the latest batch, until its loss has been checked."""
+        return next((b.trace for b in self._waiting[-1:] if not b.trace.checked), None)
 
     def take(self, rows: Sequence[int]) -> list[Batch]:
         """The latest batches, which must have so many rows. No other step can use them.
@@ -144,6 +150,8 @@ class WatchedSampler(UniformWithReplacementSampler):
 class _Deliveries:
     """A loader's iterator that tells its sampler of each batch it hands over."""
 
+    _random_rows: random_rows.RandomRows | None = None
+
     def __init__(self, sampler: WatchedSampler, epoch: _Epoch, start: Callable[[], Any]) -> None:
         self._sampler, self._epoch = sampler, epoch
         self._batches = self._drawing(start)
@@ -169,11 +177,18 @@ class _Deliveries:
         if epoch.coming:
             sampler._waiting.append(epoch.coming.popleft())
             sampler.on_delivery()
-            return sampler._waiting[-1].trace.start(batch)
+            trace = sampler._waiting[-1].trace
+            batch = trace.start(batch)
+            self._random_rows = random_rows.RandomRows(trace)
         return batch
 
+    def __del__(self) -> None:
+        if self._random_rows is not None:
+            self._random_rows.end()
+
     def _drawing(self, action: Callable[[], T]) -> T:
-        _reseed()
+        random_rows.close()
+        generators.reseed()
         self._sampler._epoch = self._epoch
         try:
             return action()
@@ -185,25 +200,27 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     """The iterator that `start` makes for `loader`, watched if its sampler is."""
     sampler = _inner_sampler(loader)
     if type(sampler) is WatchedSampler and sampler in _SAMPLERS:
-        return _Deliveries(
-            sampler, _Epoch(getattr(loader.batch_sampler, "max_batch_size", None)), start
-        )
-    if not isinstance(sampler, UniformWithReplacementSampler):
-        for watched in list(_SAMPLERS):
-            if watched.dataset is loader.dataset:  # The next batch may not be a Poisson draw.
-                watched._waiting = []
+        epoch = _Epoch(getattr(loader.batch_sampler, "max_batch_size", None))
+        return _Deliveries(sampler, epoch, partial(_start_secretly, loader, start))
+    for watched in list(_SAMPLERS):
+        if watched.dataset is loader.dataset:  # These batches are private too, and not traced.
+            watched.constants.read = True
+            if not isinstance(sampler, UniformWithReplacementSampler):
+                watched._waiting = []  # The next batch may not be a Poisson draw.
     return start()
 
 
-def _reseed() -> None:
-    """Under a known seed, one more record would shift the others' dropout and augmentation."""
-    random.seed()
-    np.random.seed()  # noqa: NPY002
-    torch.default_generator.manual_seed(secrets.randbits(63))
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(secrets.randbits(63))
-    if torch.backends.mps.is_available():
-        torch.mps.manual_seed(secrets.randbits(63))
+def _start_secretly(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
+    """An iterator that makes each batch by `generators.fetch`, here or in its workers."""
+    init = loader.worker_init_fn
+    loader.worker_init_fn = partial(generators.start_worker, init)
+    try:
+        batches = start()
+    finally:
+        loader.worker_init_fn = init
+    if (fetcher := getattr(batches, "_dataset_fetcher", None)) is not None:
+        fetcher.fetch = partial(generators.fetch, fetcher, type(fetcher).fetch)
+    return batches
 
 
 def _inner_sampler(loader: DataLoader[Any]) -> Any:

@@ -1,12 +1,12 @@
 """Keeps a budget with a model's parameters, whichever optimizer or loader comes to use them.
 
 There is no hook for a second `make_private`, a delivered batch, a backward pass, a layer's
-statistics or an assignment to a tensor's `data`. The first `follow` in a process therefore wraps
+statistics, pickling or an assignment to a tensor's `data`. The first `follow` in a process wraps
 those methods. The wrappers do nothing to a model or a data set that has no budget.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from typing import Any
@@ -18,18 +18,33 @@ from opacus.optimizers import DPOptimizer
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+from torch.utils.hooks import BackwardHook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge import clipping, draws, model, tracing
+from privacy.opacus_bridge import (
+    backward_code,
+    clipping,
+    draws,
+    gradients,
+    model,
+    random_rows,
+    saving,
+    tracing,
+)
+from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.meter import Meter, Payer, add_secret_noise, drop_gradients
 
 
@@ -42,7 +57,7 @@ class _Followed:
 
 
 _FOLLOWED = WeakIdKeyDictionary()
-_IN_GHOST_PASS: set[Meter] = set()  # Opacus itself reduces these meters' losses, twice.
+_IN_GHOST_PASS: set[Meter] = set()  # These meters' losses were checked before their reduction.
 
 
 def payer_of(optimizer: Optimizer) -> Payer | None:
@@ -62,10 +77,15 @@ def follow(
     _install()
     module: Any = meter.model()
     tracing.MODELS.add(module)
-    for part in (*module.parameters(), *module.modules()):
+    for _, earlier in _followed(optimizer)[:1]:  # What the loop has read, it still knows.
+        meter.sampler.constants.read |= earlier.meter.sampler.constants.read
+        meter.sampler.constants.trained |= earlier.meter.sampler.constants.trained
+        meter.sampler.constants.seen |= earlier.meter.sampler.constants.seen
+    for part in (*module.parameters(), *module.modules(), meter.wrapper()):
         _FOLLOWED[part] = _Followed(meter)
 
     def pre_step(closure: Any = None) -> Any:
+        random_rows.close()
         with _dropped_on_error(optimizer):
             meter.note_batches(optimizer)
         return opacus_pre_step(closure)
@@ -107,8 +127,15 @@ def _install() -> None:
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
     _wrap(DPRNNBase, "forward", _recur)
+    for owner in torch.nn.Module, torch.nn.Parameter, model.WRAPPER:
+        _wrap(owner, "__reduce_ex__", _reduce)
     torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
-    register_module_buffer_registration_hook(_refuse_private_buffer)
+    tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
+    _wrap(BackwardHook, "__init__", _note_layer_hooks)
+    _wrap(BackwardHook, "setup_input_hook", _trace_layer_inputs)
+    _wrap(ReduceLROnPlateau, "step", _plateau_step)
+    register_module_buffer_registration_hook(_refuse_private_state)
+    register_module_parameter_registration_hook(_refuse_private_state)
     register_optimizer_step_pre_hook(_refuse_unpaid_step)
     register_optimizer_step_post_hook(_use_up_payment)
 
@@ -145,16 +172,23 @@ def _backward(losses: Any, original: Callable[[], None]) -> None:
     if optimizer is None or not model.is_wrapped(meter.model()):
         raise UnaccountableLoop("this batch is private, and Opacus has let go of the model")
     with _dropped_on_error(optimizer):
-        if len(meters) > 1:
+        leaves = [leaf for loss in traced for leaf in model.plain_leaves(loss)]
+        if len(meters) > 1 or any(map(tracing.is_private, leaves)):
             raise UnaccountableLoop(
                 "a parameter outside the private model would get a raw gradient. Freeze it, or "
                 "put it in the model before make_private"
             )
         if meter not in _IN_GHOST_PASS:
             meter.check_loss(traced[0] if len(losses) == 1 else sum(losses), meter.reduction)
-    original()
+    for parameter in (p for p in (*reached, *leaves) if isinstance(p.grad, tracing.Traced)):
+        parameter.grad = None
+    own_code = nullcontext() if meter.payer.vouched else backward_code.checked(traced[0])
+    with _dropped_on_error(optimizer), own_code, gradients.mended_samplers(meter.wrapper()):
+        original()
     for parameter in reached.difference(optimizer.params):  # These would never get noise.
         parameter.grad = None
+    clipping.note_samples(optimizer)
+    tracing.trace_gradients((*reached, *leaves), traced[0]._trace)
     return None
 
 
@@ -167,10 +201,18 @@ def _ghost_backward(loss: DPTensorFastGradientClipping, original: Callable[[], N
         meter.check_loss(loss.loss_per_sample, None)
         _IN_GHOST_PASS.add(meter)
         try:
-            original()
+            gradients.ghost_backward(loss)
         finally:
             _IN_GHOST_PASS.discard(meter)
+        for parameter in set(loss.module.trainable_parameters).difference(loss.optimizer.params):
+            parameter.grad = None
+        if isinstance(loss.loss_per_sample, tracing.Traced):
+            tracing.trace_gradients(loss.optimizer.params, loss.loss_per_sample._trace)
         return clipping.note_ghost_pass(loss)
+
+
+def _reduce(owner: Any, original: Callable[[], Any]) -> Any:
+    return saving.without_records(owner, original()) if owner in _FOLLOWED else original()
 
 
 def _normalise(layer: torch.nn.Module, original: Callable[[], Any]) -> Any:
@@ -194,8 +236,43 @@ def _recur(layer: torch.nn.Module, original: "partial[Any]") -> Any:
     return original()
 
 
-def _refuse_private_buffer(layer: torch.nn.Module, _: str, value: Any) -> None:
-    if isinstance(value, tracing.Traced) and layer in _FOLLOWED:
+def _note_layer_hooks(hooks: Any, original: Callable[[], None]) -> None:
+    original()
+    if hooks.module in _FOLLOWED:
+        hooks.user_hooks = list(map(backward_code.reading_only, hooks.user_hooks))
+        hooks.user_pre_hooks = list(map(backward_code.reading_only, hooks.user_pre_hooks))
+
+
+def _trace_layer_inputs(hooks: Any, original: "partial[Any]") -> Any:
+    """Opacus gives row i of a layer to record i, even if the input is the same for all records."""
+    followed, layer = _FOLLOWED.get(hooks.module), hooks.module
+    trains = followed and layer.training and torch.is_grad_enabled()
+    if not trains or followed.meter.payer.vouched or not (trace := followed.meter.sampler.current):
+        return original()
+    axis = tracing.batch_axis(layer, batch_first=followed.meter.batch_first)
+
+    def joined(each: Any) -> Any:
+        untraced = isinstance(each, torch.Tensor) and not isinstance(each, tracing.Traced)
+        has_rows = untraced and trace.records > 1 and each.shape[axis:][:1] == (trace.records,)
+        return tracing.joined(each, trace, axis) if has_rows else each
+
+    return original.func(hooks, tuple(map(joined, original.args[1])))
+
+
+def _plateau_step(scheduler: ReduceLROnPlateau, original: "partial[Any]") -> None:
+    metric = original.keywords.get("metrics", (*original.args, None)[1])
+    for _, followed in _followed(scheduler.optimizer)[:1]:
+        read = followed.meter.sampler.constants.read or isinstance(metric, tracing.Traced)
+        if read and model.is_wrapped(followed.meter.model()) and not is_declared(metric):
+            raise UnaccountableLoop(
+                "the learning rate would follow a metric that may be computed from private "
+                "records with no noise. For one from other data, step with declare_public(metric)"
+            )
+    original()
+
+
+def _refuse_private_state(layer: torch.nn.Module, _: str, value: Any) -> None:
+    if layer in _FOLLOWED and isinstance(value, torch.Tensor) and tracing.is_private(value):
         raise UnaccountableLoop(tracing.WRITTEN)
 
 

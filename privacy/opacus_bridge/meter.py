@@ -20,11 +20,13 @@ from privacy.core.mechanisms import SubsampledGaussian
 from privacy.core.randomness import Streams
 from privacy.ledger import Ledger
 from privacy.opacus_bridge import tracing
-from privacy.opacus_bridge.clipping import check_sum, clipped_by
+from privacy.opacus_bridge.clipping import check_sum, clipped_by, samples_unchanged
+from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.model import Snapshot, wrapper_of
 
 _OPTIMIZERS = DPOptimizer, DPPerLayerOptimizer, DPOptimizerFastGradientClipping
+_SCHEDULERS = _NoiseScheduler, _GradClipScheduler
 _MOST_PLANNED = 10**7  # A longer plan is priced by Renyi divergence, and so gains nothing.
 
 
@@ -62,10 +64,13 @@ class Meter:
             )
         wrapper = wrapper_of(optimizer)
         self.model, self.reduction = weakref.ref(wrapper._module), wrapper.loss_reduction
+        self.wrapper = weakref.ref(wrapper)
         self.batch_first: bool = wrapper.batch_first
         self.optimizer, self.sampler, self.payer = weakref.ref(optimizer), sampler, payer
         self._summed: list[tuple[Batch, float]] = []  # The open sum's batches, and their clips.
         self._snapshot: Snapshot | None = None
+        self._clip: float | None = None  # That of the last step.
+        self._scheduled = False
         sampler.on_delivery = self._take_snapshot
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
@@ -92,6 +97,7 @@ class Meter:
         self._snapshot = None
         if all(p.summed_grad is None for p in optimizer.params):
             self._summed.clear()
+        edited = not self.payer.vouched and not samples_unchanged(optimizer)
         clipped = clipped_by(optimizer)
         batches = self.sampler.take(clipped.rows)
         if not (self.payer.vouched or all(batch.trace.checked for batch in batches)):
@@ -99,7 +105,24 @@ class Meter:
                 "these gradients are not from a loss that torch operations computed from the "
                 f"batch just delivered. {tracing.VOUCH}"
             )
+        if edited:
+            raise UnaccountableLoop(
+                f"grad_sample has changed since the backward pass. {tracing.VOUCH}"
+            )
+        self._check_clip(optimizer)
         self._summed += [(batch, clipped.clip) for batch in batches]
+
+    def _check_clip(self, optimizer: DPOptimizer) -> None:
+        """A clip that follows the raw norms shows them in the size of the noise."""
+        clip = float(optimizer.max_grad_norm)
+        if self._clip not in (None, clip) and not is_declared(clip):
+            self._scheduled = self._scheduled or _has_scheduler(optimizer, _GradClipScheduler)
+            if not self._scheduled:
+                raise UnaccountableLoop(
+                    "max_grad_norm was changed by hand, and may follow the records' raw norms. If "
+                    "it follows only the step or public data, set it to declare_public(value)"
+                )
+        self._clip = clip
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
@@ -146,7 +169,7 @@ class Meter:
                 raise BudgetExceeded(ledger.name(client), 1, 0, f"planned uses of {channel!r}")
             return PlanGate(releases=(Planned(mechanism=step, uses=uses, channel=channel),))
 
-        if kind == "plan" or (kind is None and not _has_scheduler(optimizer)):
+        if kind == "plan" or (kind is None and not _has_scheduler(optimizer, *_SCHEDULERS)):
             ledger.freeze(plan)
         elif kind == "gaussian":
             ledger.freeze(GaussianFilter.fit)
@@ -182,8 +205,7 @@ def _has_history(optimizer: DPOptimizer) -> bool:
     return any(isinstance(c.cell_contents, IAccountant) and c.cell_contents.history for c in cells)
 
 
-def _has_scheduler(optimizer: DPOptimizer) -> bool:
-    """Opacus's schedulers leave no mark on their optimizer. Either answer gives a valid gate."""
-    kinds = _NoiseScheduler, _GradClipScheduler
+def _has_scheduler(optimizer: DPOptimizer, *kinds: type) -> bool:
+    """Opacus's schedulers leave no mark on their optimizer."""
     schedulers = (found for found in gc.get_objects() if issubclass(type(found), kinds))
     return any(getattr(found, "optimizer", None) is optimizer for found in schedulers)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.tracing import WRITTEN
+from privacy.opacus_bridge.tracing import WRITTEN, Accumulator
 
-_WRAPPER = getattr(gsm_base, "AbstractGradSampleHooks", gsm_base.AbstractGradSampleModule)
+WRAPPER = getattr(gsm_base, "AbstractGradSampleHooks", gsm_base.AbstractGradSampleModule)
 
 
 class Snapshot:
@@ -20,6 +20,8 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._memory = [(each, each.data) for each in (*model.parameters(), *model.buffers())]
+        for weights in model.parameters():  # `weights.data` is then known for what it is.
+            weights.untyped_storage()._holds_weights = True  # type: ignore[attr-defined]
         self._values = [
             (layer, name, buffer, buffer.clone())
             for layer in model.modules()
@@ -49,7 +51,7 @@ def wrapper_of(optimizer: DPOptimizer) -> Any:
         return noted
     wanted = set(optimizer.params)
     for found in gc.get_objects():
-        live = issubclass(type(found), _WRAPPER) and getattr(found, "hooks_enabled", True)
+        live = issubclass(type(found), WRAPPER) and getattr(found, "hooks_enabled", True)
         if live and hasattr(found, "_module") and wanted <= set(found._module.parameters()):
             return found
     raise UnaccountableLoop("no model that Opacus has wrapped holds this optimizer's parameters")
@@ -67,15 +69,26 @@ def uses_batch_statistics(layer: Any) -> bool:
     return bool(layer.training and layer.running_mean is not None)
 
 
-def parameter_uses(loss: Tensor) -> dict[nn.Parameter, int]:
-    """The parameters that this loss's gradient reaches, and by how many operations."""
-    uses, unseen = Counter[Any](), [loss.grad_fn]
+def graph_of(loss: Tensor) -> Counter[Any]:
+    """The nodes of this loss's backward pass, and how many others lead to each."""
+    uses, unseen = Counter[Any]([loss.grad_fn]), [loss.grad_fn]
     while unseen:
         for node, _ in getattr(unseen.pop(), "next_functions", ()):
             uses[node] += 1
             if uses[node] == 1:
                 unseen.append(node)
-    leaves = ((getattr(node, "variable", None), count) for node, count in uses.items())
+    return uses
+
+
+def plain_leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors that get a gradient from this loss, and are neither parameters nor traced."""
+    leaves = (getattr(node, "variable", None) for node in graph_of(loss))
+    return [leaf for leaf in leaves if type(leaf) in (Tensor, Accumulator)]  # type: ignore[misc]
+
+
+def parameter_uses(loss: Tensor) -> dict[nn.Parameter, int]:
+    """The parameters that this loss's gradient reaches, and by how many operations."""
+    leaves = ((getattr(node, "variable", None), count) for node, count in graph_of(loss).items())
     # Expanded weights stand in for the parameters.
     leaves = ((getattr(leaf, "orig_weight", leaf), count) for leaf, count in leaves)
     return {leaf: count for leaf, count in leaves if isinstance(leaf, nn.Parameter)}

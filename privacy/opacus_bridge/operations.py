@@ -5,6 +5,7 @@ listed, or that works along the axis of the records, gives a result that is `Mix
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,8 @@ _CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward multi_margin_loss")
 _ELEMENTWISE = _COPIES.union(
     _names("""expand repeat copy fill zero masked_fill where floor_divide rsub eq ne lt le gt ge abs
     empty_like zeros_like ones_like full_like rand_like randn_like bernoulli normal uniform
-    native_dropout _prelu_kernel gelu elu celu mish hardswish hardsigmoid hardtanh leaky_relu
+    exponential randint_like native_dropout
+    _prelu_kernel gelu elu celu mish hardswish hardsigmoid hardtanh leaky_relu
     threshold log_sigmoid_forward""")
 )
 _ALONG_DIM = _names("""sum mean prod amax amin max min argmax argmin any all var std var_mean
@@ -91,6 +93,26 @@ def layout_after(call: Call, inputs: list[tuple[str, Tensor, Rows | Reduced]]) -
     if len(found) == 1 and (layout := found.pop()) is not None:
         return _reduced_loss(call) if call.args.get("reduction") else layout
     return Mixed(f"`{call.name}` combines records, or is not known to keep them apart")
+
+
+def is_linear(name: str, keys: list[str], inputs: int) -> bool:
+    """Whether an operation on so many traced `inputs` is linear in those that have these names."""
+    if name in ("mul", "where", "masked_fill", "index_put", "div") or name in _PRODUCTS:
+        return len(keys) == 1 and (name != "div" or keys == ["self"])
+    moves = name in ("t", "transpose", "permute", "expand", "slice", "select", "cat", "zeros_like")
+    return (moves or name in _LINEAR) and len(keys) == inputs
+
+
+def row_axes(
+    call: Call, key: str, tensor: Tensor, source: tuple[str, Tensor, Rows]
+) -> Iterator[Rows]:
+    """The axes of an untraced input whose places are matched with the records of a traced one."""
+    target = _from_rows(call, *source)
+    for axis, size in enumerate(tensor.shape):
+        rows = Rows(axis, source[2].run)
+        whole = size and size % (rows.run * call.records) == 0
+        if whole and _from_rows(call, key, tensor, rows) == target:
+            yield rows
 
 
 def _from_reduced(call: Call, key: str, layout: Reduced) -> Layout | None:
@@ -148,10 +170,14 @@ def _axis_after(call: Call, key: str, ndim: int, axis: int) -> int | None:
     if name in ("t", "transpose"):
         first, second = args.get("dim0", 0) % ndim, args.get("dim1", -1) % ndim
         return {first: second, second: first}.get(axis, axis)
+    if name == "multinomial":
+        return axis if (axis, ndim) == (0, 2) else None
     if name == "stack":
         return axis + int(args["dim"] % (ndim + 1) <= axis)
     if name == "index":
         return _indexed(call, key, ndim, axis)
+    if key == "index" and (name == "take" or (name == "gather" and ndim == 1)):
+        return axis
     if name == "index_select" and key == "index":
         return int(args["dim"] % call.out.ndim)
     if name in _ALONG_DIM:

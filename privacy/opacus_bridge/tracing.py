@@ -4,22 +4,34 @@ The loader hands over `Traced` tensors, and whatever is computed from one is `Tr
 records is harmless in a metric, so it is only noted here. It is refused if it reaches a loss.
 """
 
-import math
+import re
 import sys
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from opacus.layers.dp_rnn import RNNLinear
 from opacus.utils.module_utils import has_trainable_params
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.operations import Call, Layout, Mixed, Reduced, Rows, layout_after
+from privacy.opacus_bridge import generators
+from privacy.opacus_bridge.constants import BY_POSITION, Constants, common_row
+from privacy.opacus_bridge.operations import (
+    Call,
+    Layout,
+    Mixed,
+    Reduced,
+    Rows,
+    is_linear,
+    layout_after,
+    row_axes,
+)
 
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
 VOUCH = "If you know that your code keeps records apart, pass records_kept_apart=True"
@@ -33,12 +45,9 @@ _READ = Mixed(
 )
 
 
-@dataclass
-class Factors:
-    """The numbers by which a loop has scaled its tensors, after asking for a batch's size."""
-
-    seen: set[tuple[float, bool]] = field(default_factory=set)
-    changing: bool = False  # Whether the last batch to be trained on brought a new one.
+_OVERWRITTEN = Mixed(
+    "it uses memory that a batch was written into, as by `rows[i] = ...` or a running total"
+)
 
 
 @dataclass(eq=False)
@@ -46,29 +55,35 @@ class Trace:
     """What has happened to one batch. Every result that follows an `escape` has that layout."""
 
     records: int
-    factors: Factors
+    constants: Constants
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
-    new_factor: bool = False
     checked: bool = False  # Whether its loss has passed `check_loss`.
+    in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
+
+    def note_read(self) -> None:
+        """Values have left the trace, and may come back in any number or tensor."""
+        self.escape, self.constants.read = self.escape or _READ, True
 
     def start(self, batch: Any) -> Any:
         """The same batch, with its tensors traced."""
 
-        def traced(value: Any) -> Any:
+        def marked(value: Any) -> Any:
             if isinstance(value, Tensor) and value.shape[:1] == (self.records,):
-                return _traced(value, self, Rows(0))
+                return traced(value, self, Rows(0))
             self.escape = Mixed("the batch holds something other than tensors with a row a record")
-            return _traced(value, self, self.escape)
+            return traced(value, self, self.escape)
 
-        return tree_map(traced, batch)
+        return tree_map(marked, batch)
 
 
 class Traced(Tensor):
     """A tensor that was computed from a private batch."""
 
     _trace: Trace
-    _layout: Layout
+    _made_as: Layout
+    _write: object  # The last write to its memory that `_made_as` takes into account.
+    _is_gradient = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -78,9 +93,13 @@ class Traced(Tensor):
         with torch._C._DisableTorchDispatch():
             return _run(func, args, kwargs or {})
 
+    @property
+    def _layout(self) -> Layout:
+        return self._made_as if self._write is _last_write(self) else _OVERWRITTEN
+
     def _plain(self, *, escapes: bool = True) -> Tensor:
         if escapes:
-            self._trace.escape = self._trace.escape or _READ
+            self._trace.note_read()
         with torch._C._DisableTorchDispatch():
             return self.detach()
 
@@ -128,15 +147,69 @@ class Traced(Tensor):
         self._trace.counted |= not _caller(3).startswith(("torch.", "opacus.", "privacy."))
 
 
+class Accumulator(Tensor):
+    """A tensor of the loop's own that a batch was written into. What follows from it is traced."""
+
+    _trace: Trace
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        in_place = name in _SETTERS or (name.endswith("_") and not name.endswith("__"))
+
+        def stand_in(each: Accumulator) -> Tensor:
+            if name in vars(Traced) or name == "__array__":  # These give no tensor to trace.
+                return each.as_subclass(Tensor)
+            if each.requires_grad or (in_place and each is args[0]):
+                return each
+            return traced(each.detach(), each._trace, _OVERWRITTEN)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            given, named = tree_map_only(Accumulator, stand_in, (args, kwargs or {}))
+            return func(*given, **named)
+
+
+_SETTERS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+def is_private(tensor: Tensor) -> bool:
+    """Whether this tensor was computed from a batch, or shares memory that one was written into."""
+    return isinstance(tensor, Traced | Accumulator) or _last_write(tensor) is not None
+
+
+def _last_write(tensor: Tensor) -> object:
+    """The mark is on the storage, where every view of that memory finds it."""
+    with torch._C.DisableTorchFunction():
+        if not torch._C._has_storage(tensor):
+            return None
+        return getattr(tensor.untyped_storage(), "_private_write", None)
+
+
+def _note_write(tensor: Tensor, trace: Trace) -> None:
+    with torch._C.DisableTorchFunction():
+        if torch._C._has_storage(tensor):
+            tensor.untyped_storage()._private_write = object()  # type: ignore[attr-defined]
+        for each in tensor, tensor._base:
+            if type(each) is Tensor:
+                each.__class__, each._trace = Accumulator, trace  # type: ignore[attr-defined]
+
+
 def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
     """`Tensor.__setattr__`. Assigning to `data` replaces the values without a torch operation."""
-    if name == "data" and isinstance(tensor, Traced):
+    if name != "data" or not (
+        isinstance(tensor, Traced) or isinstance(value, Traced | Accumulator)
+    ):
+        return object.__setattr__(tensor, name, value)
+    if isinstance(tensor, Traced):
         same_batch = isinstance(value, Traced) and value._trace is tensor._trace
-        tensor._layout = value._layout if same_batch else _READ
-    elif name == "data" and isinstance(value, Traced):
+        object.__setattr__(tensor, name, value)
+        traced(tensor, tensor._trace, value._layout if same_batch else _READ)
+    else:
         _refuse_writes([tensor])
-        value._trace.escape = value._trace.escape or _READ
-    object.__setattr__(tensor, name, value)
+        value._trace.note_read()
+        object.__setattr__(tensor, name, value)
+        _note_write(tensor, value._trace)
+    return None
 
 
 def _caller(depth: int) -> str:
@@ -151,7 +224,6 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
             "each backward pass needs a fresh batch. Do not repeat one, and add up its losses"
         )
     if trace.records > 1 or isinstance(layout, Mixed):
-        trace.factors.changing = trace.new_factor
         if isinstance(layout, Reduced) and layout.reduction != reduction:
             raise UnaccountableLoop(
                 f"the loss is a {layout.reduction} over the batch, where Opacus expects a "
@@ -165,126 +237,184 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
                 'for each record from its own row (reduction="none"), and then take their plain '
                 f"{reduction or 'values'}. {VOUCH}"
             )
+        trace.constants.note_loss()
     trace.checked = True
+
+
+def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
+    """Where Opacus looks for the records in this layer's inputs."""
+    return 0 if batch_first or isinstance(layer, RNNLinear) else 1
 
 
 def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
     """Opacus takes row i of each input that it has stored for a layer to be record i's."""
-    records, inputs = loss._trace.records, []
+    records = loss._trace.records
     for name, layer in model.named_modules():
-        axis = 0 if batch_first or isinstance(layer, RNNLinear) else 1
+        axis = batch_axis(layer, batch_first=batch_first)
         for rows, *_ in getattr(layer, "activations", ()) if has_trainable_params(layer) else ():
-            inputs.append(rows)
-            layout = getattr(rows, "_layout", None) if records > 1 else None
+            layout = getattr(rows, "_layout", Rows(axis))
             if rows.shape[axis : axis + 1] != (records,) or (
-                isinstance(layout, Rows) and layout != Rows(axis)
+                records > 1 and not isinstance(layout, Mixed) and layout != Rows(axis)
             ):
                 raise UnaccountableLoop(
                     f"the input of layer {name!r} does not have one row per record: keep tokens "
                     "out of the batch axis, expand shared inputs to it, and check batch_first"
                 )
-    # Indices, as of a learned prompt, need no trace.
-    traced = any(isinstance(rows, Traced) for rows in inputs)
-    if records > 1 and not traced and any(rows.is_floating_point() for rows in inputs):
-        raise UnaccountableLoop(
-            "the model's inputs cannot be followed back to the batch. Give it the loader's "
-            f"tensors. {VOUCH}"
-        )
 
 
-def _traced(value: Any, trace: Trace, layout: Layout) -> Any:
+def joined(tensor: Tensor, trace: Trace, axis: int) -> Tensor:
+    """An untraced tensor with a row for each record on that axis, now checked and traced."""
+    return tensor + traced(tensor.new_zeros(tensor.shape), trace, Rows(axis))
+
+
+def traced(value: Any, trace: Trace, layout: Layout, *, is_gradient: bool = False) -> Any:
+    """The tensors in this value, as results of that batch."""
     if isinstance(value, list | tuple):
-        return type(value)(_traced(each, trace, layout) for each in value)
+        return type(value)(traced(each, trace, layout, is_gradient=is_gradient) for each in value)
     if not isinstance(value, Tensor):
         return value
-    traced = value if isinstance(value, Traced) else Tensor._make_subclass(Traced, value)
-    traced._trace, traced._layout = trace, layout
-    return traced
+    result = value if isinstance(value, Traced) else Tensor._make_subclass(Traced, value)
+    write = _last_write(result)
+    vars(result).update(_trace=trace, _made_as=layout, _write=write, _is_gradient=is_gradient)
+    return result
+
+
+def untraced(tensor: Tensor) -> Tensor:
+    """The same memory as a plain tensor, for the bridge's own use."""
+    return tensor._plain(escapes=False) if isinstance(tensor, Traced) else tensor
+
+
+def trace_gradients(parameters: Iterable[Tensor], trace: Trace) -> None:
+    """A gradient is private until it has noise, so it too may not be written into the model."""
+    for p in parameters:
+        if p.grad is not None and not p.grad.is_sparse:
+            p.grad = traced(p.grad, trace, _READ)
+
+
+class _Signature(NamedTuple):
+    name: str
+    defaults: dict[str, Any]
+    writes: list[str]
+    operands: list[str]  # The arguments that hold values, and not sizes, axes or options.
+    tags: frozenset[torch.Tag]
 
 
 @cache
-def _signature(func: Any) -> tuple[str, dict[str, Any], list[str], bool]:
-    """An operation's name, its arguments' defaults, those that it writes, and its pointwise tag."""
-    schema = func._schema
-    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    defaults = {a.name: a.default_value for a in schema.arguments}
-    name = func.overloadpacket.__name__.removesuffix("_")
-    return name, defaults, written, torch.Tag.pointwise in func.tags
+def _signature(func: Any) -> _Signature:
+    arguments = func._schema.arguments
+    return _Signature(
+        func.overloadpacket.__name__.removesuffix("_"),
+        {a.name: a.default_value for a in arguments},
+        [a.name for a in arguments if a.alias_info and a.alias_info.is_write],
+        [a.name for a in arguments if re.search("Tensor|number|float", str(a.type))],
+        frozenset(func.tags),
+    )
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, defaults, writes, pointwise = _signature(func)
+    name, defaults, writes, operands, tags = _signature(func)
     named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-    inputs = [
+    values = [
         (key, each)
-        for key, value in named.items()
-        for each in (value if isinstance(value, list | tuple) else (value,))
-        if isinstance(each, Traced)
+        for key in operands
+        for each in (named[key] if isinstance(named[key], list | tuple) else (named[key],))
+        if each is not None
     ]
+    inputs = [(key, each) for key, each in values if isinstance(each, Traced)]
     trace = inputs[0][1]._trace
-    if torch._C._current_graph_task_id() != -1:  # A backward pass, whose results are not traced.
-        trace.escape = trace.escape or _READ
+    if torch._C._current_graph_task_id() != -1 and not trace.in_backward_code:
+        trace.escape = trace.escape or _READ  # The results of a backward pass are not traced.
         return func(*args, **kwargs)
     if named.get("training") and "running_mean" in named:  # Its schema does not say so.
         writes = ["running_mean", "running_var"]
-    written = tree_leaves([named[key] for key in writes]) if writes else []
-    if outside := [each for each in written if not isinstance(each, Traced | None)]:
+    written = [each for key, each in values if key in writes]
+    if outside := [each for each in written if not isinstance(each, Traced)]:
         _refuse_writes(outside)
     seen: list[tuple[str, Tensor, Any]] = [(key, each, each._layout) for key, each in inputs]
-    if torch.Tag.inplace_view in func.tags:  # Its input is about to change shape.
-        seen = [(key, each.detach(), layout) for key, each, layout in seen]
+    if torch.Tag.inplace_view in tags and name != "set":  # Its input changes only in shape.
+        seen, written = [(key, each.detach(), layout) for key, each, layout in seen], []
+    if torch.Tag.nondeterministic_seeded in tags:
+        generators.keep_secret()
+        kwargs = kwargs | {"generator": None} if "generator" in kwargs else kwargs
     out = func(*args, **kwargs)
     if name.startswith("new_") or name == "is_same_size":  # These read no value.
+        like = seen[0][2]
+        if name == "new_empty" and isinstance(like, Rows) and out.ndim == args[0].ndim:
+            same_rows = out.shape[like.axis :][:1] == args[0].shape[like.axis :][:1]
+            return traced(out, trace, like) if same_rows else out  # As for a channel's dropout.
         return out
 
     first = out[0] if isinstance(out, list | tuple) and out else out
-    sized_by_values = torch.Tag.dynamic_output_shape in func.tags and (
+    sized_by_values = torch.Tag.dynamic_output_shape in tags and (
         name != "index" or any(k == "indices" and t.dtype == torch.bool for k, t in inputs)
     )
     if outside or sized_by_values or not isinstance(first, Tensor):
         for _, each in inputs:
-            each._trace.escape = each._trace.escape or _READ
+            each._trace.note_read()
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
+    constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
     layout: Layout
     if any(each._trace is not trace for _, each in inputs):
         layout = Mixed("it uses a tensor that was computed from another batch")
     elif mixed:
         layout = mixed[0]
+    elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
+        layout = _OVERWRITTEN
     elif trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
         layout = Rows(0)
     elif trace.escape:
         layout = trace.escape
     else:
-        layout = layout_after(Call(name, pointwise, named, first, trace.records), seen)
+        call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
+        layout = layout_after(call, seen)
         counted = trace.counted or (layout == Reduced("sum") and _caller(4) == F.__name__)
-        if name in ("mul", "div") and len(inputs) == 1 and counted:
-            factor = named["other" if inputs[0][0] == "self" else "self"]
-            layout = _scaled(layout, trace, factor, divides=name == "div")
-    if isinstance(layout, Mixed) and any(
-        isinstance(each, Traced) and isinstance(each._layout, Rows) for each in written
-    ):
-        trace.escape = trace.escape or layout  # Other views of that memory have changed too.
-    return out if outside else _traced(out, trace, layout)
+        for key, value in constants:
+            if not isinstance(layout, Mixed) and (
+                isinstance(value, Tensor) or value != defaults[key]
+            ):
+                layout = _with_constant(call, seen[0], layout, key, value, counted=counted)
+    gradients = [key for key, each in inputs if each._is_gradient]
+    if gradients and not is_linear(name, gradients, len(inputs)):
+        layout = Mixed(f"`{name}` is not linear in the gradient")
+    for each in written:
+        # Other views of that memory stay right only if each record has stayed in its place.
+        if not isinstance(each, Traced) or isinstance(layout, Mixed) or each._layout != layout:
+            _note_write(each, trace)
+    return out if outside else traced(out, trace, layout, is_gradient=bool(gradients))
 
 
-def _scaled(layout: Layout, trace: Trace, factor: Any, *, divides: bool) -> Layout:
-    """A Python number has no trace, so the batch's size is known by its value, or by changing."""
-    if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.requires_grad):
-        return layout
-    size = abs(complex(factor))
-    use = size, layout == Reduced("sum")
-    if isinstance(layout, Mixed) or not 0 < size < math.inf or use in trace.factors.seen:
-        return layout
-    times = max(size, 1 / size) / trace.records
-    if math.isclose(times, round(times) if divides else 1, rel_tol=1e-6):  # Tokens may count too.
-        shrinks = divides == (size > 1)
-        if layout == Reduced("sum" if shrinks else "mean"):
-            return Reduced("mean" if shrinks else "sum")
-    elif not trace.factors.changing:
-        trace.factors.seen.add(use)
-        trace.new_factor = True
-        return layout
-    return Mixed("a term is scaled by a number that follows the size of the batch")
+def _with_constant(
+    call: Call, source: Any, layout: Layout, key: str, value: Any, *, counted: bool
+) -> Layout:
+    """The layout of a result that takes this untraced value, as well as a traced `source`."""
+    trace = source[1]._trace
+    scales = counted and call.name in ("mul", "div")
+    if scales and (sized := trace.constants.by_size(call.name, layout, value, call.records)):
+        return sized
+    if isinstance(value, Tensor):
+        for rows in row_axes(call, key, value, source) if isinstance(source[2], Rows) else ():
+            if call.name == "index" and source[0] == "self" and value is _first_index(call, source):
+                return layout  # `rows[arange(n), labels]`, whose order has been checked.
+            if (row := common_row(value, rows, call.records)) is None:
+                return BY_POSITION
+            value = value if value.requires_grad else row
+            break
+        if value.requires_grad or _is_weight(value):
+            return layout
+        if "running_mean" in call.args:  # Instance norm repeats its vectors for each record.
+            value = value.unique()
+    return trace.constants.admit(call.name, layout, value, counted=counted)
+
+
+def _first_index(call: Call, source: Any) -> Any:
+    return next(iter(call.args["indices"][source[2].axis :]), None)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Weights change with the noised steps, and nothing else may write a batch into them."""
+    if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+        return True
+    return torch._C._has_storage(tensor) and hasattr(tensor.untyped_storage(), "_holds_weights")
 
 
 def _refuse_writes(tensors: list[Tensor]) -> None:

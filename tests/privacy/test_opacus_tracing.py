@@ -344,7 +344,12 @@ def test_statistics_of_an_earlier_batch_are_refused():
 
 def test_other_data_of_the_same_size_is_refused():
     loop = Loop()
-    loop.refuses("not from a loss", F.cross_entropy, ((VECTORS, LABELS) for _ in loop.loader))
+    loop.refuses("not from the batch", F.cross_entropy, ((VECTORS, LABELS) for _ in loop.loader))
+    loop = Loop(grad_sample_mode="ew")
+    with pytest.raises(UnaccountableLoop, match="not from a loss"):
+        for _ in loop.loader:
+            F.cross_entropy(loop.model(VECTORS), LABELS).backward()
+            loop.optimizer.step()
 
 
 class Tracker(nn.Module):

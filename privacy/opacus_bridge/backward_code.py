@@ -1,0 +1,104 @@
+"""Follows the loop's own code in a backward pass: gradient hooks and custom autograd functions.
+
+Such code must leave each record's gradient in its row. It must also be linear in the gradient,
+which under a mean loss is already divided by the size of the batch.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge.model import graph_of
+from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows
+from privacy.opacus_bridge.tracing import VOUCH, Trace, Traced, traced, untraced
+
+_REFUSAL = (
+    "a gradient hook or custom backward may only scale or mask each record's own gradient, as in "
+    f"gradient reversal, and a layer's backward hook may only read. {VOUCH}"
+)
+_CHECKED: list[Trace] = []  # The batch whose backward pass is running, unless it is vouched for.
+
+
+@contextmanager
+def checked(loss: Traced) -> Iterator[None]:
+    """A context for the backward pass of this loss."""
+    trace = loss._trace
+    with ExitStack() as stack:
+        stack.callback(_CHECKED.clear)
+        stack.callback(setattr, trace, "in_backward_code", False)
+        _CHECKED.append(trace)
+        for node in graph_of(loss) if trace.records > 1 else ():
+            if isinstance(node, BackwardCFunction) and not _is_stock(node._forward_cls):  # type: ignore[attr-defined]
+                stack.enter_context(node.register_prehook(partial(_before_function, trace)))
+                stack.enter_context(node.register_hook(partial(_after_function, trace, node)))
+        yield
+
+
+def register_hook(tensor: Traced, hook: Callable[[Tensor], Any]) -> Any:
+    """`Tensor.register_hook`, for a tensor that was computed from a batch."""
+    trace, layout = tensor._trace, tensor._layout
+
+    def followed(gradient: Tensor) -> Any:
+        if trace not in _CHECKED or trace.records < 2:
+            return hook(gradient)
+        given = _enter(trace, gradient, layout)
+        result = hook(given)
+        trace.in_backward_code = False
+        if getattr(result := given if result is None else result, "_layout", None) != layout:
+            raise UnaccountableLoop(_REFUSAL)
+        return untraced(result)
+
+    return Tensor.register_hook(tensor, followed)
+
+
+def reading_only(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's backward hook, refused if it replaces a private batch's gradients."""
+
+    def followed(*args: Any) -> Any:
+        result = hook(*args)
+        for trace in _CHECKED:
+            trace.note_read()
+            if result is not None:
+                raise UnaccountableLoop(_REFUSAL)
+        return result
+
+    return hook if _is_stock(getattr(hook, "func", hook)) else followed
+
+
+def _is_stock(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(("torch.", "opacus."))
+
+
+def _enter(trace: Trace, gradient: Tensor, layout: Layout) -> Any:
+    trace.in_backward_code, trace.escape = True, None
+    return traced(gradient.clone(), trace, layout, is_gradient=True)
+
+
+def _layout_by_shape(trace: Trace, tensor: Tensor) -> Layout:
+    """A function's node does not say where its records are, so they must be on the first axis."""
+    if not tensor.ndim:
+        return Reduced("gradient")
+    run, rest = divmod(len(tensor), trace.records)
+    return Mixed(_REFUSAL) if rest or not run else Rows(0, run)
+
+
+def _before_function(trace: Trace, gradients: Any) -> Any:
+    return tuple(
+        g if g is None else _enter(trace, g, _layout_by_shape(trace, g)) for g in gradients
+    )
+
+
+def _after_function(trace: Trace, node: Any, gradients: Any, _: Any) -> Any:
+    trace.in_backward_code = False
+    for gradient, (following, _) in zip(gradients, node.next_functions, strict=True):
+        to_weights = following is None or hasattr(following, "variable")  # Opacus drops these.
+        if gradient is not None and not to_weights:
+            layout = getattr(gradient, "_layout", None)
+            if isinstance(layout, Mixed) or layout != _layout_by_shape(trace, gradient):
+                raise UnaccountableLoop(_REFUSAL)
+    return tuple(g if g is None else untraced(g) for g in gradients)

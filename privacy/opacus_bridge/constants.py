@@ -1,0 +1,110 @@
+"""The numbers and untraced tensors that meet a batch on the way to its loss.
+
+They carry no trace, so they are judged by their values. One may not differ from row to row, and
+once the loop has read private values, it may not differ from step to step.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows
+
+T = TypeVar("T", float, Tensor)
+
+_DECLARED: deque[Hashable] = deque(maxlen=256)
+_DECLARE = "If it follows only the step, chance or public data, wrap it in declare_public"
+BY_POSITION = Mixed(
+    "a tensor that is not from the batch differs from row to row, so a record's place would decide "
+    "what it gets. Return it from the data set, or draw it with torch.rand_like or the like"
+)
+
+
+def declare_public(value: T) -> T:
+    """State that a number or tensor does not depend on private records, and return it.
+
+    A loop needs this for a value that changes during training, such as an annealed weight. If the
+    statement is wrong, so is epsilon.
+
+    Args:
+        value: The value just as it meets the batch: `declare_public(1 - beta) * loss`.
+    """
+    _DECLARED.append(fingerprint(value))
+    return value
+
+
+@dataclass
+class Constants:
+    """The constants that one model's loop has used, and whether it may bring new ones."""
+
+    seen: set[Hashable] = field(default_factory=set)
+    read: bool = False  # Whether any value has been taken out of the private records.
+    trained: bool = False  # Whether a loss has been accepted, with its constants.
+    changing: bool = False  # Whether the last batch to be trained on brought a new one.
+    brought: bool = False  # The same for the current batch.
+
+    def admit(self, use: str, layout: Layout, value: Any, *, counted: bool) -> Layout:
+        """The layout of a result that used this value, in a loop that may know the batch's size."""
+        key = use, layout == Reduced("sum"), fingerprint(value)
+        if key in self.seen or key[-1] in _DECLARED:
+            return layout
+        if self.read and self.trained:
+            return Mixed(
+                f"`{use}` takes a number or tensor that is new since the loop read values of "
+                f"private records, and may have been computed from them. {_DECLARE}"
+            )
+        if counted and self.changing:
+            return Mixed(f"`{use}` takes a value that follows the size of the batch. {_DECLARE}")
+        self.seen.add(key)
+        self.brought |= counted
+        return layout
+
+    def by_size(self, use: str, layout: Layout, factor: Any, records: int) -> Layout | None:
+        """The layout after a product or quotient, if its factor is the batch's size."""
+        if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.requires_grad):
+            return None
+        size, divides, value = abs(complex(factor)), use == "div", fingerprint(factor)
+        known = (use, layout == Reduced("sum"), value) in self.seen or value in _DECLARED
+        if known or not 0 < size < math.inf:
+            return None
+        times = max(size, 1 / size) / records
+        if not math.isclose(times, round(times) if divides else 1, rel_tol=1e-6):  # Tokens count.
+            return None
+        shrinks = divides == (size > 1)
+        if layout == Reduced("sum" if shrinks else "mean"):
+            return Reduced("mean" if shrinks else "sum")
+        return Mixed("a term is scaled by a number that follows the size of the batch")
+
+    def note_loss(self) -> None:
+        self.trained, self.changing, self.brought = True, self.brought, False
+
+
+def is_declared(value: Any) -> bool:
+    return fingerprint(value) in _DECLARED
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for equal values, whatever their shape."""
+    if not isinstance(value, Tensor):
+        return value if value == value else "nan"
+    if value.numel() == 1:
+        return fingerprint(value.item())
+    values = value.detach().to_dense().cpu().flatten().contiguous()
+    return value.dtype, hash(values.view(torch.uint8).numpy().tobytes())
+
+
+def common_row(tensor: Tensor, rows: Rows, records: int) -> Tensor | None:
+    """What each record gets of this tensor, if all get the same to within rounding."""
+    split = tensor.detach().unflatten(rows.axis, (-1, records, rows.run))
+    first = split.narrow(rows.axis + 1, 0, 1)
+    if split.equal(first.expand_as(split)):
+        return first
+    if not tensor.is_floating_point():
+        return None
+    rounding = max(2 * torch.finfo(tensor.dtype).eps, 1e-5) * first.nan_to_num(0, 0, 0).abs().max()
+    return first if split.allclose(first, 0, float(rounding), equal_nan=True) else None

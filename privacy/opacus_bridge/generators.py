@@ -1,0 +1,113 @@
+"""Keeps secret every random generator that dropout or a data set's augmentations draw from.
+
+Under a known seed, the draw that a record gets follows its place in the batch. One more record
+would then change the draws, and so the gradients, of all that come after it.
+"""
+
+import gc
+import random
+import secrets
+import sys
+from collections.abc import Callable, Iterable
+from functools import partialmethod
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+_KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "pandas", "pyarrow", "PIL"}
+_MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer container holds records.
+_TWISTER = slice(3, 627)  # The Mersenne Twister's words, in the state of torch's CPU generator.
+_secret_seeds: dict[torch.Generator, int] = {}
+
+
+def reseed() -> None:
+    """Seed the global generators of Python, NumPy and torch from the operating system."""
+    random.seed()
+    np.random.seed()  # noqa: NPY002
+    _secret_seeds.clear()
+    keep_secret()
+
+
+def keep_secret() -> None:
+    """Seed torch's global generators again if the loop has seeded them since the last time."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    if torch.backends.mps.is_available():
+        generators.append(torch.mps._get_default_mps_generator())
+    for generator in generators:
+        if _secret_seeds.get(generator) != generator.initial_seed():
+            _seed(generator)
+            _secret_seeds[generator] = generator.initial_seed()
+
+
+def fetch(fetcher: Any, original: Callable[[Any, Any], Any], rows: Any) -> Any:
+    """A batch of the data set, made with secret seeds in all the generators that it reaches."""
+    for _ in range(2):  # A data set may make its generator when it is first used.
+        reseed()
+        found = _reachable(fetcher.dataset, fetcher.collate_fn)
+        for generator in found.values():
+            _seed(generator)
+        batch = original(fetcher, rows)
+        if _reachable(fetcher.dataset, fetcher.collate_fn).keys() <= found.keys():
+            break
+    return batch
+
+
+def start_worker(init: Callable[[int], None] | None, worker: int) -> None:
+    """A `worker_init_fn` that runs the loader's own, and then has each batch made by `fetch`."""
+    if init is not None:
+        init(worker)
+    _MapDatasetFetcher.fetch = partialmethod(fetch, _MapDatasetFetcher.fetch)  # type: ignore[method-assign, assignment]
+
+
+def _seed(generator: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)().state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(secrets.randbits(63))
+        if generator.device.type == "cpu":  # It takes only 32 bits of a seed.
+            state = generator.get_state()
+            words = state.numpy().view(np.uint64)[_TWISTER]
+            words[:] = np.frombuffer(secrets.token_bytes(4 * len(words)), np.uint32)
+            generator.set_state(state)
+    else:
+        generator.seed()
+
+
+def _reachable(*roots: object) -> dict[int, Any]:
+    """The generators in these objects' attributes and in the globals that their code names."""
+    queue, seen = list(roots), set(map(id, roots))
+    for each in queue:
+        if len(queue) > _MOST_OBJECTS:
+            break
+        for part in _parts(each):
+            if id(part) not in seen and (gc.is_tracked(part) or type(part) in (dict, *_KINDS)):
+                seen.add(id(part))
+                queue.append(part)
+    return {id(each): each for each in queue if issubclass(type(each), _KINDS)}
+
+
+def _parts(each: Any) -> Iterable[Any]:
+    kind = type(each)
+    if issubclass(kind, (*_KINDS, ModuleType, torch.Tensor)):
+        return ()
+    if issubclass(kind, type | FunctionType):
+        if str(each.__module__).partition(".")[0] in _LIBRARIES - {"__main__"}:
+            return ()
+        if kind is not FunctionType:
+            return [*vars(each).values(), *each.__bases__]
+        names = _names(each.__code__)
+        named = [each.__globals__.get(name) for name in names]
+        named += [vars(m).get(name) for m in named if type(m) is ModuleType for name in names]
+        return [*named, each.__closure__, each.__defaults__, each.__kwdefaults__]
+    if issubclass(kind, list | tuple | dict | set) and len(each) > _MOST_ITEMS:
+        return ()
+    return gc.get_referents(each)
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)

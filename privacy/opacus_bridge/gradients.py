@@ -1,0 +1,192 @@
+"""Per-record gradients in which row i depends on record i alone, and ghost clipping built on them.
+
+Opacus's ghost clipping measures norms in one backward pass and takes the sum from a second, so any
+error in a norm lets a gradient through unclipped. Here the norms and the sum come from the same
+inputs and output gradients of each layer, and so describe the same vectors.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from privacy.core.errors import UnaccountableLoop
+
+UNEVEN = "some layers or losses do not have one row per record: keep tokens out of the batch axis"
+Sampler = Callable[[Any, list[Tensor], Tensor], dict[nn.Parameter, Tensor]]
+
+# A norm counts as at least this share of its terms' norms, so that where the terms cancel, their
+# rounding errors in float32 stay far below the clip.
+_LEAST_SHARE = 2.0**-10
+
+
+class _Call(NamedTuple):
+    layer: Any
+    inputs: list[Tensor]
+    backprops: Tensor
+
+
+class _Gradient(NamedTuple):
+    """One parameter's per-record gradients: their norms, and their sum under given factors."""
+
+    parameter: Tensor
+    norms: Callable[[], Tensor]
+    total: Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def _replaced(hooks: Any, **values: Any) -> Iterator[None]:
+    before = {key: vars(hooks)[key] for key in values if key in vars(hooks)}
+    vars(hooks).update(values)
+    try:
+        yield
+    finally:
+        for key in values:
+            del vars(hooks)[key]
+        vars(hooks).update(before)
+
+
+def mended_samplers(hooks: Any) -> Any:
+    """A context in which Opacus's wrapper uses samplers that keep records apart."""
+    samplers = dict(getattr(hooks, "GRAD_SAMPLERS", {}))
+    for kind, sampler in samplers.items():
+        if not getattr(sampler, "__module__", "").startswith("opacus."):
+            samplers[kind] = partial(_one_by_one, sampler)
+        elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            samplers[kind] = partial(_convolution, sampler)
+    return _replaced(hooks, GRAD_SAMPLERS=samplers)
+
+
+def _convolution(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
+    """Opacus's sampler always pads with zeros, and reads memory as if it were contiguous."""
+    if not len(backprops):
+        return {p: p.new_zeros(0, *p.shape) for p in layer.parameters() if p.requires_grad}
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padded = F.pad(inputs[0], layer._reversed_padding_repeated_twice, mode)
+    unpadded = copy.copy(layer)
+    unpadded.padding = (0,) * len(layer.kernel_size)
+    return sampler(unpadded, [padded.flatten().view(padded.shape)], backprops)
+
+
+def _one_by_one(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
+    """A sampler that the user has registered sees one record at a time."""
+    each = [
+        sampler(layer, [t[i : i + 1].clone() for t in inputs], backprops[i : i + 1].clone())
+        for i in range(max(len(backprops), 1))
+    ]
+    return {p: torch.cat([one[p] for one in each]) for p in each[0]}
+
+
+def ghost_backward(loss: Any) -> None:
+    """Leave the sum of the records' clipped gradients in each parameter's `grad`."""
+    hooks, losses, calls = loss.module, loss.loss_per_sample, list[_Call]()
+
+    def keep(*call: Any) -> dict[nn.Parameter, Tensor]:
+        calls.append(_Call(*call))
+        return {}
+
+    samplers = dict.fromkeys(map(type, hooks._module.modules()), keep)
+    with _replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
+        (losses.mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
+    loss.optimizer.zero_grad()
+    for p in hooks.trainable_parameters:
+        p._forward_counter, p.grad = 0, torch.zeros_like(p)
+    if any(len(call.backprops) != len(losses) for call in calls):
+        raise UnaccountableLoop(UNEVEN)
+    if not len(losses):
+        return
+    with mended_samplers(hooks), torch.no_grad(), torch.autocast(losses.device.type, enabled=False):
+        squares = [each.norms().cpu().double() ** 2 for each in _gradients(hooks, calls)]
+        norms = torch.stack(squares).sum(0).sqrt()
+        factors = (hooks.max_grad_norm / (norms + 1e-6)).clamp(max=1).nan_to_num(0).float()
+        for each in _gradients(hooks, calls):
+            each.parameter.grad += each.total(factors.to(each.parameter.device))  # type: ignore[operator]
+    hooks.per_sample_gradient_norms = norms.float().to(losses.device)
+
+
+def _gradients(hooks: Any, calls: list[_Call]) -> Iterator[_Gradient]:
+    """Each parameter's gradients in turn, so that they are never all in memory."""
+
+    def trained(layer: nn.Module) -> list[nn.Parameter]:
+        return [p for p in layer.parameters() if p.requires_grad]
+
+    uses = Counter(p for call in calls for p in trained(call.layer))
+    partial_sums: dict[nn.Parameter, Tensor] = {}
+    for layer, inputs, backprops in calls:
+        shortcut = _SHORTCUTS.get(type(layer))
+        if shortcut and all(uses[p] == 1 and p not in partial_sums for p in trained(layer)):
+            found = shortcut(layer, inputs[0], _wide(backprops))
+            yield from (each for each in found if each.parameter.requires_grad)
+            continue
+        sampler = hooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
+        for p, rows in sampler(layer, inputs, backprops).items():
+            if p.requires_grad:
+                partial_sums[p] = _wide(rows) + partial_sums.get(p, 0)
+                uses[p] -= 1
+                if not uses[p]:
+                    yield _explicit(p, partial_sums.pop(p))
+
+
+def _explicit(parameter: nn.Parameter, rows: Tensor) -> _Gradient:
+    return _Gradient(
+        parameter,
+        lambda: rows.reshape(len(rows), -1).norm(dim=1),
+        lambda factors: _scaled(rows, factors).sum(0),
+    )
+
+
+def _linear(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> Iterator[_Gradient]:
+    """A record's weight gradient is the sum over its tokens of an outer product."""
+    a = inputs.to(backprops.dtype).reshape(len(inputs), -1, layer.in_features)
+    b = backprops.reshape(len(inputs), -1, layer.out_features)
+
+    def norms() -> Tensor:
+        x, y = (t.to("cpu" if t.is_mps else t.device).double() for t in (a, b))
+        exact = ((x @ x.mT) * (y @ y.mT)).sum((1, 2)).clamp(min=0).sqrt()
+        return exact.maximum(_LEAST_SHARE * (x.norm(dim=2) * y.norm(dim=2)).sum(1))
+
+    yield _Gradient(
+        layer.weight,
+        norms,
+        lambda factors: _scaled(b, factors).flatten(0, 1).T @ a.nan_to_num(0, 0, 0).flatten(0, 1),
+    )
+    if layer.bias is not None:
+        yield _explicit(layer.bias, b.sum(1))
+
+
+def _embedding(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) -> Iterator[_Gradient]:
+    """A record's gradient has one row for each distinct token that it holds."""
+    records, size = len(tokens), layer.num_embeddings
+    first = size * torch.arange(records, device=tokens.device)[:, None]
+    pairs, places = (first + tokens.reshape(records, -1)).flatten().unique(return_inverse=True)
+    rows = backprops.new_zeros(len(pairs), layer.embedding_dim)
+    rows.index_add_(0, places, backprops.reshape(-1, layer.embedding_dim))
+    record, token = pairs // size, pairs % size
+    if layer.padding_idx is not None:
+        rows[token == layer.padding_idx] = 0
+    yield _Gradient(
+        layer.weight,
+        lambda: rows.new_zeros(records).index_add_(0, record, rows.square().sum(1)).sqrt(),
+        lambda factors: rows.new_zeros(layer.weight.shape).index_add_(
+            0, token, _scaled(rows, factors[record])
+        ),
+    )
+
+
+_SHORTCUTS: dict[type, Any] = {nn.Linear: _linear, nn.Embedding: _embedding}
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
+    """A record that is not finite has a factor of zero."""
+    return rows.nan_to_num(0, 0, 0) * factors.view(-1, *[1] * (rows.ndim - 1))

@@ -1,0 +1,80 @@
+"""Traces the random tensors that a loop draws with one row for each record, as by `torch.randn`.
+
+Other untraced tensors may not differ from row to row. These may, since their rows are independent,
+alike in distribution and secret.
+"""
+
+import atexit
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from privacy.opacus_bridge import generators
+from privacy.opacus_bridge.operations import Rows
+from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
+
+# The first kind reads at most the shape of a tensor that it is given.
+_FILLS = {torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like}
+_FILLS |= {Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_, Tensor.exponential_, Tensor.random_}
+_READS = {torch.normal, torch.bernoulli, torch.multinomial, Tensor.bernoulli, Tensor.multinomial}
+_READS |= {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
+
+
+class RandomRows(TorchFunctionMode):
+    """In force from a batch's delivery until its step, or until the loop leaves its pass."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace: Trace | None = trace
+        close()
+        _push_mode(self)
+
+    def end(self) -> None:
+        self.trace = None
+        if self in _get_current_function_mode_stack():
+            close()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, trace = kwargs or {}, self.trace
+        if trace is None or trace.records < 2 or not (func in _FILLS or func in _READS):
+            return func(*args, **kwargs)
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if any(isinstance(each, Traced) for each in tensors):
+            return func(*args, **kwargs)
+        generators.keep_secret()
+        kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
+        if tensors and func in _READS:
+            args, kwargs = tree_map_only(Tensor, lambda t: _joined(t, trace), (args, kwargs))
+            return func(*args, **kwargs)
+        out = func(*args, **kwargs)
+        if trace.records not in out.shape or out.requires_grad or len(tensors) > 1:
+            return out
+        layout: Any = Rows(out.shape.index(trace.records))
+        for number in (each for each in (*args, *kwargs.values()) if isinstance(each, float)):
+            layout = trace.constants.admit(func.__name__, layout, number, counted=trace.counted)
+        return traced(out, trace, layout)
+
+
+def close() -> None:
+    """End the mode, and leave any that the loop has entered since."""
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for mode in reversed(modes):
+        if not isinstance(mode, RandomRows):
+            _push_mode(mode)
+
+
+def _joined(tensor: Tensor, trace: Trace) -> Tensor:
+    if trace.records not in tensor.shape:
+        return tensor
+    return joined(tensor, trace, tensor.shape.index(trace.records))
+
+
+atexit.register(close)
