@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fedstas_dp.config.base import Settings
+from fedstas_dp.config.table_paths import is_client_folder
 
 Task = Literal["classification", "regression"]
 Unit = Literal["record", "person", "client"]
@@ -197,11 +198,9 @@ class DataConfig(TableFormat):
         records = BENCHMARK_RECORDS.get(self.name)
         if records and self.validation_fraction:
             records = round(records * (1 - self.validation_fraction))
-        if self.name == "table" and not self.partition_keys():
-            one_file = self.path is not None and (
-                self.path.is_file() or (bool(self.path.suffix) and not self.path.is_dir())
-            )
-            if self.client_column is not None or not one_file:
+        if self.name == "table" and self.path and not self.partition_keys():
+            folder = is_client_folder(self.path) if self.path.exists() else not self.path.suffix
+            if self.client_column is not None or folder:
                 return None, None
         return self.simulated_clients, records
 

@@ -22,6 +22,7 @@ LARGEST = 1e100
 SPACE = "[ '\u00a0\u202f\u2019]"
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 DATE = r"^\d{4}-\d\d-\d\d"
+_ROUNDED_CODE = r"^-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)$"
 _NUMBER_LIKE = "[-+\u2212]?" + rf"[.,]?\d([\d.,]|{SPACE})*([eE][-+]?\d+)?"
 
 
@@ -57,7 +58,11 @@ def in_order(values: Iterable[str]) -> list[str]:
 def distinct(table: RawTable, name: str) -> tuple[list[str], np.ndarray]:
     """The spellings in a column, and each row's index among them."""
     coded = table.cells(name).dictionary_encode()
-    return [canonical(text) for text in coded.dictionary.to_pylist()], np.asarray(coded.indices)
+    places = np.asarray(coded.indices)
+    # One missing value makes a data frame store all of a column's long codes as floats.
+    rounded = _mask(pc.match_substring_regex(coded.dictionary, _ROUNDED_CODE))
+    table.refuse(rounded[places], name, "is a code that has lost digits. Save the column as text")
+    return [canonical(text) for text in coded.dictionary.to_pylist()], places
 
 
 def markers(table: RawTable) -> set[str]:

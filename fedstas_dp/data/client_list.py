@@ -2,17 +2,27 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fedstas_dp.config.data import POOLED, DataConfig, Unit
 from fedstas_dp.data import cells, log
+from fedstas_dp.data.public import ClientList
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.table_file import column_key
 from fedstas_dp.errors import DataError
 
-Clients = tuple[tuple[str, ...], np.ndarray, str]
-"""The names, each row's index among them (or -1 to leave it out), and a note for the report."""
+_SOURCES = {"declared": "is declared", "public rows": "comes from public rows"}
+
+
+class Clients(NamedTuple):
+    """The names, each row's index among them (or -1 to leave it out), and what the report says."""
+
+    names: tuple[str, ...]
+    owners: np.ndarray
+    source: ClientList
+    note: str
 
 
 def by_column(
@@ -20,17 +30,24 @@ def by_column(
 ) -> Clients:
     """Clients from `client_column`. They are the declared ones, or else those of public rows."""
     column = config.client_column or ""
-    names, source = _declared(config), "is declared"
-    if not names:
-        names, source = _in_public_rows(public, column), "comes from public rows"
+    names = _declared(config) or _in_public_rows(public, column)
     owners = cells.codes(private, column, names)
     absent = "is missing, and every row needs a client. If it is a name, change data.missing"
     private.refuse(owners == cells.MISSING, column, absent)
-    return _with_unlisted(names, owners, unit, source)
+    return _with_unlisted(names, owners, unit, "declared" if config.client_names else "public rows")
 
 
-def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit) -> Clients:
+def by_file(
+    config: DataConfig, whole: RawTable, private: RawTable, files: list[str], unit: Unit
+) -> Clients:
     """Clients from the names of a folder's files, unless a list is declared."""
+    sizes = np.bincount(whole.files(), minlength=len(files))
+    if unit == "record" and not config.client_names and (sizes == 1).any():
+        raise DataError(
+            f"{whole.origins[(sizes == 1).argmax()].path} holds a single row, so its name among "
+            "the clients could show that this row is in the data. List the clients in "
+            "data.client_names, from your own knowledge and not from the rows"
+        )
     if unit == "person" and not config.client_names:
         raise DataError(
             "a file can be one person's, and its name would then show that they are in the data. "
@@ -43,8 +60,9 @@ def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit)
     names = _declared(config) or cells.in_order(files)
     owners = cells.match(files, names)[private.files()]
     if config.client_names:
-        return _with_unlisted(names, owners, unit, "is declared")
-    return tuple(names), owners, "The list of clients, from the names of their files, is public."
+        return _with_unlisted(names, owners, unit, "declared")
+    note = "The list of clients, from the names of their files, is public."
+    return Clients(tuple(names), owners, "file names", note)
 
 
 def _declared(config: DataConfig) -> list[str]:
@@ -73,7 +91,7 @@ def _in_public_rows(tables: Sequence[RawTable], column: str) -> list[str]:
     )
 
 
-def _with_unlisted(names: list[str], owners: np.ndarray, unit: Unit, source: str) -> Clients:
+def _with_unlisted(names: list[str], owners: np.ndarray, unit: Unit, source: ClientList) -> Clients:
     """Pool the rows of unlisted clients, or leave them out where the unit is a client.
 
     A pooled client's update would be clipped as a whole. Removing one of the real clients in it
@@ -88,9 +106,10 @@ def _with_unlisted(names: list[str], owners: np.ndarray, unit: Unit, source: str
             unlisted.sum(),
             len(owners),
             outcome,
-            source,
+            _SOURCES[source],
         )
-    note = f"The list of clients {source}, and is public. Rows of any other client {outcome}."
+    note = f"The list of clients {_SOURCES[source]}, and is public. "
+    note += f"Rows of any other client {outcome}."
     if unit == "client":
-        return tuple(names), np.where(unlisted, -1, owners), note
-    return (*names, POOLED), np.where(unlisted, len(names), owners), note
+        return Clients(tuple(names), np.where(unlisted, -1, owners), source, note)
+    return Clients((*names, POOLED), np.where(unlisted, len(names), owners), source, note)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fedstas_dp.data.public import ClientList
+
 Arrays = tuple[np.ndarray, np.ndarray]
 
 
@@ -26,7 +28,7 @@ class Dataset:
         persons: A number for each row's person, where the unit is a person.
         names: The clients, where the data brings its own.
         owners: Each row's index into `names`. A row with -1 is left out.
-        columns: Every column of a table whose rows are known by their content.
+        client_list: Where `names` came from.
     """
 
     inputs: Callable[[np.ndarray], np.ndarray]
@@ -40,4 +42,4 @@ class Dataset:
     persons: np.ndarray | None = None
     names: tuple[str, ...] = ()
     owners: np.ndarray | None = None
-    columns: tuple[str, ...] = ()
+    client_list: ClientList = "simulated"

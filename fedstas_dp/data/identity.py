@@ -16,12 +16,13 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data import log
 from fedstas_dp.errors import DataError
 
 RESPELL = "Spell each person's id one way, and different persons' ids differently"
 
 Split = Callable[[np.ndarray, DataConfig, str], tuple[np.ndarray, np.ndarray]]
-"""The type of `split`. Readers take it as an argument, to reproduce a version 1 run's encoding."""
+"""The type of `split`. Readers take it as an argument, so that earlier runs can restrict it."""
 
 
 def hashes(values: Iterable[Any]) -> np.ndarray:
@@ -64,6 +65,32 @@ def split(identities: np.ndarray, config: DataConfig, key: str) -> tuple[np.ndar
         raise DataError(f"data.{key} = {fraction} chose none of the {len(mask)} rows; raise it")
     chosen = np.flatnonzero(mask)
     return chosen[np.argsort(identities[chosen], kind="stable")], np.flatnonzero(~mask)
+
+
+def split_among(allowed: np.ndarray) -> Split:
+    """Like `split`, but a row whose identity is not in `allowed` stays private."""
+
+    def restricted(
+        identities: np.ndarray, config: DataConfig, key: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        chosen, rest = split(identities, config, key)
+        known = np.isin(identities[chosen], allowed)
+        if chosen.size and not known.any():
+            raise DataError(
+                f"data.{key}: none of the rows that the shared ledger has as public is in this "
+                "data. A row is known by its id, or else by all its cells, so a new column hides "
+                "them all. Use the data and its settings as they were. To allow such changes, "
+                "name a lasting data.id_column from the first run on"
+            )
+        if not known.all():
+            log.warning(
+                "data.%s: %d of the %d rows that it chose are new or edited since the shared "
+                "ledger's first run, and stay private",
+                *(key, (~known).sum(), len(known)),
+            )
+        return chosen[known], np.sort(np.append(rest, chosen[~known]))
+
+    return restricted
 
 
 def split_note(config: DataConfig, key: str, use: str) -> str:

@@ -11,6 +11,7 @@ from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, hashes, mix, numbered, split_note
+from fedstas_dp.data.links import check_read_once
 from fedstas_dp.errors import DataError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -39,7 +40,15 @@ def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
         raise DataError(f"{path} has {len(labels)} class folders; {config.name} has {classes}")
 
     size = config.image_size or DEFAULT_SIZE
-    images, targets, contents = _read(path, labels, size)
+    files, test_files = _listed(path, labels), _listed(test_folder, labels) if test_folder else []
+    check_read_once(file for file, _ in files + test_files)
+    images, targets, contents = _read(files, size)
+    for label in np.flatnonzero(np.bincount(targets) == 1) if config.name == "images" else ():
+        if not config.labels and not (test_folder and (test_folder / labels[label]).is_dir()):
+            raise DataError(
+                f"{path / labels[label]} holds a single image, so its name among the classes "
+                "could show that this image is in the data. List the classes in data.labels"
+            )
     identities = numbered(contents, mix(contents, targets))
     chosen, rest = split(identities, config, "public_fraction")
     notes = [] if config.labels else ["The names of the class folders are taken as public."]
@@ -47,7 +56,7 @@ def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
     if test_folder:
         if config.public_fraction:
             raise DataError(f"data.public_fraction is not needed: {test_folder} is the test set")
-        test = _read(test_folder, labels, size)[:2]
+        test = _read(test_files, size)[:2]
         notes.append("The test images are taken as public.")
     elif config.public_fraction:
         test = images[chosen], targets[chosen]
@@ -80,8 +89,8 @@ def files_in(folder: Path) -> list[Path]:
     return found + [file for inner in _entries(folder, folders=True) for file in files_in(inner)]
 
 
-def _read(root: Path, labels: list[str], size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The images, their classes, and a hash of each one's pixels at its own size."""
+def _listed(root: Path, labels: list[str]) -> list[tuple[Path, int]]:
+    """Each image's file and class."""
     if stray := [file for file in _entries(root, folders=False) if file.suffix.lower() in SUFFIXES]:
         raise DataError(f"{stray[0]} is in no class folder")
     files: list[tuple[Path, int]] = []
@@ -94,6 +103,11 @@ def _read(root: Path, labels: list[str], size: int) -> tuple[np.ndarray, np.ndar
         files += [(file, label) for file in files_in(folder)]
     if not files:
         raise DataError(f"{root} holds no images in class folders")
+    return files
+
+
+def _read(files: list[tuple[Path, int]], size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The images, their classes, and a hash of each one's pixels at its own size."""
     if len(files) * 3 * size**2 > MAX_VALUES:
         raise DataError(
             f"{len(files):,} images of side {size} pass the limit of {MAX_VALUES:,} values. "

@@ -9,9 +9,9 @@ from torch import Tensor
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import arrays, benchmark_partition, benchmarks
 from fedstas_dp.data.dataset import Dataset
-from fedstas_dp.data.identity import Split, split, split_note
+from fedstas_dp.data.identity import Split, split, split_among, split_note
 from fedstas_dp.data.partition import one_label_each, partition
-from fedstas_dp.data.placement import placement_of
+from fedstas_dp.data.placement import Placement, placing_settings
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import FederatedData, Records, arrange, numbered_clients
 from fedstas_dp.errors import DataError
@@ -24,6 +24,7 @@ def load(
     unit: Unit = "record",
     sites_per_person: int = 1,
     table: Any = None,
+    public_rows: np.ndarray | None = None,
 ) -> FederatedData:
     """Read and encode the data, and give each row to its client.
 
@@ -33,11 +34,14 @@ def load(
         unit: What the guarantee protects. "person" needs `data.person_column`.
         sites_per_person: The most clients at which one person's rows are kept.
         table: A data frame to read in place of the file at `data.path`.
+        public_rows: The identities of the only rows that may be taken as public. A run gives
+            those of its shared ledger.
     """
     if unit == "person" and config.person_column is None:
         raise DataError("unit = 'person' needs data.person_column, in a table or an .npz file")
+    choose = split if public_rows is None else split_among(public_rows)
     try:
-        data = deal(read(config, unit, table=table), config, seed, unit, sites_per_person)
+        data = deal(read(config, unit, choose, table), config, seed, unit, sites_per_person, choose)
     except MemoryError:
         raise DataError("the data does not fit in this machine's memory") from None
     if config.name == "table":
@@ -83,6 +87,7 @@ def deal(
     seed: int,
     unit: Unit = "record",
     sites_per_person: int = 1,
+    split: Split = split,
 ) -> FederatedData:
     """Hold out the validation rows, and give each other row to its client."""
     seed = seed if config.seed is None else config.seed
@@ -95,8 +100,6 @@ def deal(
         test = dataset.inputs(held), dataset.targets[held]
         use = "replace any other evaluation data"
         unprotected += (split_note(config, "validation_fraction", use),)
-    if unit == "client" and (config.public_fraction or config.validation_fraction):
-        unprotected += ("Every client has public rows. Its guarantee covers only its other rows.",)
 
     names = dataset.names or numbered_clients(config.simulated_clients)
     if dataset.owners is not None:
@@ -126,9 +129,13 @@ def deal(
         nominal_records=config.nominal_shape()[1] if identities is None else None,
         simulated=dataset.owners is None,
         benchmark=identities is None,
+        client_list=dataset.client_list,
     )
-    placement = placement_of(dataset, config, seed, held)
-    return FederatedData(records, public, placement, sites_per_person)
+    placement = None
+    if identities is not None:
+        given_up = np.union1d(dataset.public_identities, identities[held])
+        placement = Placement(placing_settings(config, seed, public.simulated), given_up)
+    return FederatedData(records, public, placement, sites_per_person, unit, config)
 
 
 def _first_target(dataset: Dataset) -> np.ndarray:

@@ -1,12 +1,14 @@
 """The facts about a data set that the server may know."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from fedstas_dp.config.data import Task
 from fedstas_dp.protocol.plan import TableLayout
+
+ClientList = Literal["declared", "public rows", "file names", "simulated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class PublicData:
         simulated: Whether the records were dealt to simulated clients.
         benchmark: Whether this is one of the built-in public benchmarks.
         columns: The names of the inputs, where the clients gave data frames.
+        client_list: Where the names of the clients came from.
     """
 
     names: tuple[str, ...]
@@ -38,6 +41,7 @@ class PublicData:
     simulated: bool = False
     benchmark: bool = False
     columns: tuple[str, ...] = ()
+    client_list: ClientList = "declared"
 
     def table_layout(self) -> TableLayout | None:
         """The layout of the inputs, if they are a table's columns."""

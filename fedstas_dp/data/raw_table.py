@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedstas_dp.config.data import TableFormat
+from fedstas_dp.config.table_paths import SUFFIXES, suffix
 from fedstas_dp.data import log
 from fedstas_dp.data.table_file import (
     ROW_NUMBERS,
-    SUFFIXES,
     UNREADABLE,
     Origin,
     check_size,
@@ -23,7 +23,6 @@ from fedstas_dp.data.table_file import (
     may_hold,
     read_file,
     read_typed,
-    suffix,
 )
 from fedstas_dp.errors import DataError
 
@@ -108,16 +107,6 @@ class RawTable:
         if mask.any():
             values = f"{self.role} values".lstrip()
             log.warning("Column %r: %d of %d %s %s", name, mask.sum(), len(mask), values, outcome)
-
-
-def is_client_folder(path: Path) -> bool:
-    """Whether `path` holds one file for each client, and is not one table saved in parts."""
-    if not path.is_dir() or suffix(path) in SUFFIXES:
-        return False
-    shown = [entry for entry in path.iterdir() if not entry.name.startswith((".", "_"))]
-    partitioned = any("=" in entry.name and entry.is_dir() for entry in shown)
-    in_parts = shown and all(re.match(r"part[-.]\d", entry.name) for entry in shown)
-    return not (partitioned or in_parts)
 
 
 def table_files(path: Path, apart: Collection[Path] = ()) -> dict[Path, dict[str, str]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from fedstas_dp.config.data import POOLED, Task, Unit
+from fedstas_dp.config.data import DataConfig, Task, Unit
 from fedstas_dp.data.identity import check_spellings, hashes
 from fedstas_dp.data.lazy import Columns, LazyRecords, as_tensor, form, listed, scanned
 from fedstas_dp.data.public import PublicData
@@ -78,20 +78,23 @@ class Records:
 class FederatedData:
     """A federation's private records and the public facts about them.
 
-    `placement` is set for a user's files, and is used only by a shared ledger.
+    `placement` is set for a user's files, and is used only by a shared ledger. `unit` and `source`
+    are what `load` was given, and a run is checked against them.
     """
 
     records: Records
     public: PublicData
     placement: "Placement | None" = None
     sites_per_person: int = 1
+    unit: Unit | None = None
+    source: DataConfig | None = None
 
     def check_unit(self, unit: Unit, sites_per_person: int) -> None:
         """Refuse data that was arranged for another unit, whose bound it would not keep."""
         if (
             (unit == "person") != (self.records.persons is not None)
             or (unit == "person" and self.sites_per_person > sites_per_person)
-            or (unit == "client" and POOLED in self.public.names)
+            or self.unit not in (None, unit)
         ):
             raise DataError(
                 f"this data was not arranged for unit = {unit!r}. Give `load` or `from_clients` "

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from fedstas_dp.config.data import DataConfig, Unit
+from fedstas_dp.config.table_paths import is_client_folder
 from fedstas_dp.data import client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
 from fedstas_dp.data.identity import Split, split_note
-from fedstas_dp.data.raw_table import RawTable, is_client_folder, read_raw_table, table_files
+from fedstas_dp.data.links import check_read_once
+from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
 from fedstas_dp.data.table_file import column_key, stem
 from fedstas_dp.errors import DataError
@@ -41,6 +43,8 @@ def read_table(
         if not len(table):
             raise DataError(f"data.{key}: {given[key]} has no rows")
     public, test = tables.get("public_path"), tables.get("test_path")
+    for beside in [table.origins for table in tables.values()] or [()]:
+        check_read_once(origin.path for origin in (*whole.origins, *beside))
 
     files = [stem(origin.path) for origin in whole.origins] if is_client_folder(path) else None
     own_clients = config.client_column is not None or (files and not config.partition_keys())
@@ -67,16 +71,14 @@ def read_table(
     if test:
         notes.append("data.test_path: its rows have no protection. They are the evaluation data.")
 
-    names: tuple[str, ...] = ()
-    owners = None
+    clients = None
     if config.client_column is not None:
         validation = private.select(split(identities, config, "validation_fraction")[0])
         sources = [table for table in (public, test, validation) if table]
-        names, owners, note = client_list.by_column(config, private, sources, unit)
-        notes.append(note)
+        clients = client_list.by_column(config, private, sources, unit)
     elif files and own_clients:
-        names, owners, note = client_list.by_file(config, private, files, unit)
-        notes.append(note)
+        clients = client_list.by_file(config, whole, private, files, unit)
+    notes += [clients.note] if clients else []
 
     encoding = fit_encoding(config, columns, public)
     encoding.check_size(len(whole))
@@ -92,9 +94,9 @@ def read_table(
         unprotected=tuple(notes),
         public_identities=public_identities,
         persons=np.unique(identities, return_inverse=True)[1] if unit == "person" else None,
-        names=names,
-        owners=owners,
-        columns=() if id_column else tuple(sorted(whole.names)),
+        names=clients.names if clients else (),
+        owners=clients.owners if clients else None,
+        client_list=clients.source if clients else "simulated",
     )
 
 

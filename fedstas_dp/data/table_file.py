@@ -17,15 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedstas_dp.config.data import TableFormat
+from fedstas_dp.config.data import DataConfig, TableFormat
+from fedstas_dp.config.table_paths import FEATHER, PARQUET, WORKBOOKS, suffix
 from fedstas_dp.data import log
 from fedstas_dp.errors import DataError
 
-TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
-PARQUET = (".parquet", ".pq")
-FEATHER = (".feather", ".arrow", ".ipc")
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-SUFFIXES = (*TEXT, *PARQUET, *FEATHER, *WORKBOOKS)
 DELIMITERS = ("\t", ";", "|", ",")
 HEADER_WITHIN_ROWS = 30
 _ROWS_COMPARED = 1000
@@ -33,6 +29,7 @@ MAX_TEXT_BYTES = 2**31
 MAX_CELLS = 2**28
 ROW_NUMBERS = r"Unnamed: \d+"  # What pandas calls a column with no name.
 UNREADABLE = "\0nested"
+_BYTE_ORDER_MARK = "\ufeff"
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))
 
@@ -40,11 +37,6 @@ csv.field_size_limit(max(csv.field_size_limit(), 2**30))
 def column_key(name: str) -> str:
     """What two spellings of one column's name have in common."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-def suffix(path: Path) -> str:
-    """The ending that says a file's format: `.csv` for `a.CSV` and for `a.csv.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def stem(path: Path) -> str:
@@ -70,13 +62,16 @@ class Origin:
     worksheet: list[list[str]] | None = field(default=None, compare=False, repr=False)
 
     def rows(self, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
-        """The first line, last line and cells of each row that is not blank. This is slow."""
+        """The first line, last line and cells of each row that is not blank. This is slow.
+
+        Cells lose their padding unless `strict` is set.
+        """
         last = self.skipped_lines
         try:
             for lines_read, cells in self._parsed(strict):
                 first, last = last + 1, self.skipped_lines + lines_read
-                if any(cells := [cell.strip() for cell in cells]):
-                    yield first, last, cells
+                if any(stripped := [cell.strip() for cell in cells]):
+                    yield first, last, cells if strict else stripped
         except csv.Error as error:
             raise DataError(
                 f"{self.path}, line {last + 1}: a quotation mark is out of place ({error})"
@@ -94,16 +89,64 @@ class Origin:
             yield from enumerate(self.worksheet[self.skipped_lines :], 1)
             return
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
-        codec = "utf-8-sig" if self.codec == "utf-8" else self.codec
-        with opener(self.path, "rt", encoding=codec, newline="") as file:
+        with opener(self.path, "rt", encoding=self.codec, newline="") as file:
+            # Files that were joined have a mark on a later line, and any line may come first.
+            lines = (line.lstrip(_BYTE_ORDER_MARK) for line in file)
             reader = csv.reader(
-                islice(file, self.skipped_lines, None),
+                islice(lines, self.skipped_lines, None),
                 delimiter=self.delimiter or ",",
                 skipinitialspace=self.delimiter != " ",
                 strict=strict,
             )
             for cells in reader:
                 yield reader.line_num, cells
+
+
+@dataclass(frozen=True)
+class QuoteCheck:
+    """Tells a cell of several lines from rows that an unclosed quotation mark has swallowed.
+
+    A line could be a row if it has `width` fields, and if the one at `label` is a number or is
+    among `labels`. It takes `least` such lines to refuse a file.
+    """
+
+    origin: Origin
+    width: int
+    label: int | None = None
+    labels: Collection[str] = ()
+    least: int = 1
+
+    @classmethod
+    def of(cls, origin: Origin, names: list[str], form: TableFormat) -> "QuoteCheck":
+        if not isinstance(form, DataConfig):  # Rows to predict for have no label to go by.
+            return cls(origin, len(names), least=3)
+        keys, key = list(map(column_key, names)), column_key(form.label_column or "")
+        known = form.labels or form.task == "regression" or form.label_threshold is not None
+        label = keys.index(key) if known and key in keys else None
+        return cls(origin, len(names), label, set(map(column_key, form.labels)))
+
+    def refuse_swallowed(self, first: int, last: int, cells: list[str]) -> None:
+        """Refuse the row on these lines if most of them could be rows of their own."""
+        mark, width = self.origin.delimiter or ",", self.width
+        parts = (cell if re.search("[\r\n]", cell) else cell.replace(mark, "") for cell in cells)
+        opening, *lines = (line.split(mark) for line in re.split("[\r\n]", mark.join(parts)))
+        rows = [self._is_row(fields) for fields in lines if "".join(fields).strip()]
+        if not (self._is_row(opening[:width]) or self._is_row(opening[-width:])):
+            rows.append(False)  # The text after the mark may hold delimiters.
+        if width > 1 and sum(rows) >= self.least and sum(rows) > len(rows) / 2:
+            raise DataError(
+                f"{self.origin.path}, line {first}: a quotation mark opens a cell that runs on to "
+                f"line {last}, but those lines could be rows of their own. Close or remove the "
+                "mark. If they are one cell's text, list data.labels or save the table as Parquet"
+            )
+
+    def _is_row(self, fields: list[str]) -> bool:
+        if len(fields) != self.width or self.label is None:
+            return len(fields) == self.width
+        text = column_key(fields[self.label])
+        plain = column_key(text.replace('"', ""))
+        number = re.fullmatch(r"\W*\d[\W\de]*", plain)
+        return bool(number) or any(each in self.labels for each in (text, plain, f'{plain}"'))
 
 
 def read_file(
@@ -127,7 +170,20 @@ def read_file(
                 f"{path} has {len(names)} columns, but data.column_names lists {len(given)}"
             )
         names = given
-    return origin, names, _read_text(origin, len(names))
+    elif not form.header and origin.worksheet is not None:
+        _check_width(origin)
+    return origin, names, _read_text(origin, len(names), QuoteCheck.of(origin, names, form))
+
+
+def _check_width(origin: Origin) -> None:
+    """A sheet is as wide as its widest row, so that gives the columns only if all rows reach it."""
+    for line, _, cells in origin.rows():
+        if not cells[-1]:
+            raise DataError(
+                f"{origin.path}, line {line} ends before column {len(cells)}, which other rows "
+                "fill. The number of columns may not come from some private rows: list them in "
+                "data.column_names"
+            )
 
 
 def read_header(path: Path, anchor: str | None) -> list[str]:
@@ -218,16 +274,19 @@ def _find_header(
                 f"{path}, line {line} looks like data, but the header is on line {first}. "
                 f"If it is not, set data.skip_rows = {first - 1}"
             )
+    if last > first:  # Rows that a name has swallowed would be published with it.
+        QuoteCheck(origin, len(names)).refuse_swallowed(first, last, names)
     if above:
         log.warning("%s: the lines above the header on line %d were taken as a title", path, first)
     return replace(origin, skipped_lines=last), names
 
 
-def _read_text(origin: Origin, width: int) -> pa.Table:
+def _read_text(origin: Origin, width: int, check: QuoteCheck) -> pa.Table:
     """Read with Arrow, which is fast, unless the file needs Python's stricter parser.
 
     Arrow keeps a quotation mark that follows a space, and lets one that is left open swallow the
-    rows after it. On all other rows the two parsers agree.
+    rows after it. It keeps a byte-order mark on any line but the first. On all other rows the two
+    parsers agree.
     """
     schema = pa.schema({str(k): pa.string() for k in range(width)})
     if not width or next(origin.rows(), None) is None:
@@ -235,11 +294,11 @@ def _read_text(origin: Origin, width: int) -> pa.Table:
     if origin.worksheet is None:
         try:
             table = _gathered(origin.path, _fast_batches(origin, schema), schema)
-            if not _has_odd_quotes(table):
+            if not _has_odd_quotes(table) and not may_hold(table[0], _BYTE_ORDER_MARK.encode()):
                 return table
         except (pa.ArrowInvalid, UnicodeError, OSError):
             pass  # The strict parser reads the file, or says where it is at fault.
-    return _gathered(origin.path, _strict_batches(origin, schema), schema)
+    return _gathered(origin.path, _strict_batches(origin, schema, check), schema)
 
 
 def _fast_batches(origin: Origin, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
@@ -275,17 +334,22 @@ def _has_odd_quotes(table: pa.Table) -> bool:
     return any(pc.any(pc.match_substring_regex(c, '^ +"|[\r\n]')).as_py() for c in suspects)
 
 
-def _strict_batches(origin: Origin, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _strict_batches(
+    origin: Origin, schema: pa.Schema, check: QuoteCheck
+) -> Iterator[pa.RecordBatch]:
     rows, width = origin.rows(strict=True), len(schema)
     while block := list(islice(rows, 1 + 2**18 // width)):
-        for line, _, cells in block:
+        for line, last, cells in block:
             if len(cells) != width:
+                spanned = f". A quotation mark joins it with the lines up to {last}" * (last > line)
                 raise DataError(
-                    f"{origin.path}, line {line}: {len(cells)} fields where {width} were expected"
+                    f"{origin.path}, line {line}: {len(cells)} fields where {width} were "
+                    f"expected{spanned}"
                 )
-        yield pa.record_batch(
-            list(zip(*(cells for *_, cells in block), strict=True)), schema=schema
-        )
+            if last > line:
+                check.refuse_swallowed(line, last, cells)
+        stripped = (map(str.strip, cells) for *_, cells in block)
+        yield pa.record_batch(list(zip(*stripped, strict=True)), schema=schema)
 
 
 def _gathered(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
@@ -346,10 +410,20 @@ def read_typed(
 
 
 def _as_text(column: pa.Array, form: TableFormat) -> pa.Array:
+    """Each value's text, which owes nothing to the precision or time zone of the column's type.
+
+    A data frame takes those from its finest value, or from its first.
+    """
     if pa.types.is_dictionary(column.type):
         column = _as_text(column.dictionary, form).take(column.indices)
     if pa.types.is_nested(column.type):
         return pa.repeat(UNREADABLE, len(column))  # It can be dropped, but is no feature.
+    if pa.types.is_duration(column.type):
+        per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
+        ticks = column.cast(pa.int64()).to_pylist()
+        column = pa.array([None if n is None else n / per_second for n in ticks], pa.float64())
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        column = column.cast(pa.timestamp(column.type.unit, "UTC"))
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
     try:
@@ -365,6 +439,12 @@ def _as_text(column: pa.Array, form: TableFormat) -> pa.Array:
         if pc.any(large := pc.and_(whole, pc.greater(size, 1e9))).as_py():
             digits = column.cast(pa.int64(), safe=False).cast(pa.string())
             text = pc.if_else(large, digits, text)
+    if pa.types.is_decimal(column.type) and pc.any(pc.match_substring(text, "E")).as_py():
+        plain = [None if value is None else f"{value:f}" for value in column.to_pylist()]
+        text = pa.array(plain, pa.string())
+    if pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
+        text = pc.replace_substring_regex(text, r"(?:(\.\d*[1-9])0*|\.0+)(Z?)$", r"\1\2")
+        text = pc.replace_substring_regex(text, " 00:00:00$", "")
     numeric = pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
     if numeric and form.decimal == ",":
         text = pc.replace_substring(text, ".", ",")

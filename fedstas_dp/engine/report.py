@@ -119,6 +119,7 @@ def _settings(job: Job, plan: Plan) -> dict[str, object]:
             for key, value in flattened(config).items()
             if key not in hidden and key.partition(".")[0] not in job.supplied
         },
+        "client_list": job.public.client_list,
         "clients_per_round": plan.initial.cohort,
         "colluders": scope.colluders or None,
         "sites_per_person": scope.sites_per_person if scope.unit == "person" else None,

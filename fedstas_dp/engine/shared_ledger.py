@@ -1,24 +1,30 @@
 """The ledger that several runs on the same data share.
 
-It keeps one Renyi filter for each client, so its total holds only while each row's past spend is
-on the client that now holds the row. Other settings for placing the rows are refused. Where rows
-move under the same settings, the spend is carried over to a new file, and the old one is kept.
+It keeps one Renyi filter for each client, so its total holds only while each unit's past spend is
+on the client that now holds the unit. Only a public benchmark's rows are known to stay in place. An
+edit, a new copy or a new id can move one of a user's rows, and whether it did is private. So runs
+on a user's data take turns, and before each one every client takes the largest spend.
+
+An edit could also make a protected row public. The first run's public rows are therefore stored,
+and no later run takes any other row as public.
 """
 
 import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.load import load
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
@@ -38,7 +44,6 @@ from privacy.core.journal import sync_folder
 from privacy.core.scope import Scope
 
 log = logging.getLogger(__name__)
-_LANDMARKS = 8
 _HASHED = "a simulated partition with hash"
 
 
@@ -46,9 +51,7 @@ class _Stored(BaseModel):
     """A `Placement`, as the ledger's terms hold it, and the file that this one took over from."""
 
     settings: dict[str, Any]
-    learned: str
-    landmarks: list[int]
-    columns: tuple[str, ...] = ()
+    public: list[int] = []
     earlier: str | None = None
     carried_charges: int = 0
 
@@ -56,15 +59,42 @@ class _Stored(BaseModel):
 def placement(config: Config, data: FederatedData) -> str:
     """A description of which rows sit where. Runs can share a ledger if they have the same one."""
     if placed := data.placement:
-        landmarks = np.sort(placed.landmarks)[:_LANDMARKS].tolist()
-        settings = dict(sorted(placed.settings.items()))
         stored = _Stored(
-            settings=settings, learned=placed.learned, landmarks=landmarks, columns=placed.columns
+            settings=dict(sorted(placed.settings.items())), public=placed.public.tolist()
         )
         return stored.model_dump_json(exclude_defaults=True)
     if data.public.simulated:
         return f"{_HASHED} {data.records.digest()} (set data.seed to keep it)"
     return _version1_settings(config)
+
+
+def load_for(config: Config, table: Any = None) -> FederatedData:
+    """A run's data. Rows that its shared ledger has not had as public stay private."""
+    path, settings, public = config.budget.ledger, config.data, None
+    if path and _is_started(path) and (settings.public_fraction or settings.validation_fraction):
+        stored = _stored(Ledger.open(path))
+        # `open_shared` refuses other settings, and names them.
+        if stored and _splitting(config).items() <= stored.settings.items():
+            public = np.array(stored.public, np.uint64)
+    units: dict[str, Any] = {"unit": config.unit, "sites_per_person": config.person_sites}
+    return load(settings, config.seed, **units, table=table, public_rows=public)
+
+
+@contextmanager
+def sole_use(path: Path, data: FederatedData) -> Iterator[None]:
+    """Wait for other runs on this ledger to end, since they may hold a unit at another client."""
+    if data.public.benchmark:
+        yield
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{path.resolve()}.turn.lock", mode=0o600)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.warning("Waiting for another run on %s to end", path)
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def open_shared(
@@ -73,6 +103,7 @@ def open_shared(
     scope: Scope | None = None,
     run_ledger_path: Path | None = None,
     dry_run: bool = False,
+    plan: Plan | None = None,
 ) -> Ledger:
     """The ledger that `budget.ledger` names, started or brought up to date for `data`.
 
@@ -82,13 +113,17 @@ def open_shared(
         scope: The run's unit and trust model.
         run_ledger_path: The ledger of a run that resumes. Its charges must be in the shared one.
         dry_run: Make the checks and write nothing. The ledger that is returned is for reading.
+        plan: The plan of a new run, which is refused if the total cannot pay for a first round.
     """
     settings, scope = config.budget, scope or Scope()
     assert settings.ledger is not None
     path = settings.ledger.resolve()
-    old = Ledger.open(path) if path.exists() and path.stat().st_size else None
-    if run_ledger_path and run_ledger_path.exists() and run_ledger_path.stat().st_size:
-        _check_holds(old, Ledger.open(run_ledger_path), path)
+    old = Ledger.open(path) if _is_started(path) else None
+    begun = (
+        Ledger.open(run_ledger_path) if run_ledger_path and _is_started(run_ledger_path) else None
+    )
+    if begun is not None:
+        _check_holds(old, begun, path)
 
     if settings.total_epsilon is not None:
         total = Budget(epsilon=settings.total_epsilon, delta=settings.total_delta or settings.delta)
@@ -106,20 +141,27 @@ def open_shared(
         if data.placement and total == old.terms.budget:
             records = _follow_rows(old, config, data, records, dry_run)
     if dry_run and not (old is not None and records):
-        return Ledger(total, data.public.names, scope=scope) if old is None else old
-    path.parent.mkdir(parents=True, exist_ok=True)
-    ledger = Ledger(total, data.public.names, path=path, records=records, scope=scope)
-    stays = data.public.simulated and config.data.scheme == "iid"
-    if scope.unit == "person" and not (stays or dry_run):
+        ledger = Ledger(total, data.public.names, scope=scope) if old is None else old
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ledger = Ledger(total, data.public.names, path=path, records=records, scope=scope)
+    if plan is not None:
+        _check_affordable(ledger, plan, levelled=not data.public.benchmark)
+    if not (data.public.benchmark or dry_run or _had_last_turn(begun, ledger)):
         _level(ledger)
     return ledger
 
 
-def _level(ledger: Ledger) -> None:
-    """Bring every client up to the largest spend, since a person may now be at any of them.
+def _had_last_turn(run: Ledger | None, shared: Ledger) -> bool:
+    """Whether the shared ledger ends with all of this run's charges, so that no unit has moved."""
+    if run is None or not run.charges:
+        return False
+    last = shared.history(start=max(shared.charges - run.charges, 0))
+    return list(_uses(shared, last)) == list(_uses(run, run.history()))
 
-    One more row can move a person. Whether it did is private, so this is done before every run.
-    """
+
+def _level(ledger: Ledger) -> None:
+    """Bring every client up to the largest spend, since a unit may now be at any of them."""
     if not isinstance(gate := ledger.gate, RenyiFilter):
         return
     left = ledger.filter_balances()
@@ -131,7 +173,7 @@ def _level(ledger: Ledger) -> None:
         ledger.pay(behind, mechanism, "carried over", noise_multipliers=noise)
 
 
-def check_shared(total: Ledger, plan: Plan) -> None:
+def _check_affordable(total: Ledger, plan: Plan, levelled: bool) -> None:
     """Refuse a new run that would pay for its first releases and then have no round."""
     assert not isinstance(plan.update, Unprotected)
     budget, report = total.terms.budget, plan.initial.size_report
@@ -142,8 +184,11 @@ def check_shared(total: Ledger, plan: Plan) -> None:
         *(each.mechanism for each in plan.releases),
         plan.update,
     ]
+    left = total.filter_balances()
     # The real plan follows the released sizes, so a round can cost a little more than this one.
-    if 1.1 * sum(gate.measure(each.cost) for each in first) > total.filter_balances().max():
+    if 1.1 * sum(gate.measure(each.cost) for each in first) > (
+        left.min() if levelled else left.max()
+    ):
         raise ConfigError(
             f"budget.ledger: the total of epsilon {budget.epsilon:g} is used up, or too small for "
             "this run: no client can pay for a first round. Lower budget.epsilon"
@@ -153,7 +198,7 @@ def check_shared(total: Ledger, plan: Plan) -> None:
 def _follow_rows(
     old: Ledger, config: Config, data: FederatedData, records: str, dry_run: bool = False
 ) -> str:
-    """Carry the spend over if rows have moved, and return the `records` to open the file with.
+    """Carry the spend over to any new clients, and return the `records` to open the file with.
 
     For data that the file cannot pay for, that is `records` itself, which the ledger refuses. A
     dry run returns "" where it would carry the spend over.
@@ -179,28 +224,24 @@ def _follow_rows(
     else:
         if stored.settings != placed.settings or (lost and POOLED not in names):
             return records
-        landmarks = np.array(stored.landmarks, np.uint64)
-        known = np.isin(landmarks, placed.landmarks).any() and stored.columns == placed.columns
-        if landmarks.size and not known:
+        if not np.isin(placed.public, np.array(stored.public, np.uint64)).all():
             raise LedgerError(
-                f"{path} was made with other records. A row is known by its content, so a "
-                "change to every row, such as a new column, moves them all. Use the data as it "
-                "was. To allow such changes, name data.id_column from the first run on"
+                f"this data takes rows as public that the earlier runs on {path} did not, and "
+                "they may have been protected then. Let the run read the data itself, in place "
+                "of `load`: it keeps those rows private"
             )
-        if stored.learned == placed.learned and had == names:
+        if had == names:
             return old.terms.records
-        moved = lost or stored.learned != placed.learned
     if dry_run:
         return ""
-    _carry_over(old, names, _Stored.model_validate_json(records), moved)
+    _carry_over(old, names, stored or _Stored.model_validate_json(records))
     return _follow_rows(Ledger.open(path), config, data, records)
 
 
-def _carry_over(old: Ledger, names: Sequence[str], stored: _Stored, moved: bool) -> None:
-    """Replace the file in one step, so that a crash leaves the old spend or the new.
+def _carry_over(old: Ledger, names: Sequence[str], stored: _Stored) -> None:
+    """Give each of these clients the largest spend.
 
-    If rows may have moved anywhere, each client takes the largest spend. Otherwise each keeps its
-    own, and a new client takes that of the pooled client, where its rows were.
+    The file is replaced in one step, so that a crash leaves the old spend or the new.
     """
     path = old.path
     assert path is not None
@@ -215,15 +256,9 @@ def _carry_over(old: Ledger, names: Sequence[str], stored: _Stored, moved: bool)
         sync_folder(path.parent)
         old = Ledger.open(copy)
 
-        position = {name: k for k, name in enumerate(_names(old))}
-        sources = np.array([position.get(name, position.get(POOLED, -1)) for name in names])
-        if moved:
-            sources[:] = old.filter_balances().argmin()
-        charges = [
-            charge.model_copy(update={"clients": payers, "released": None})
-            for charge in old.history()
-            if (payers := np.flatnonzero(np.isin(sources, charge.clients))).size
-        ]
+        everyone = {"clients": np.arange(len(names)), "released": None}
+        largest = old.history(int(old.filter_balances().argmin()))
+        charges = [charge.model_copy(update=everyone) for charge in largest]
         stored = stored.model_copy(update={"earlier": copy.name, "carried_charges": len(charges)})
         records = stored.model_dump_json()
         terms = Terms(
@@ -233,26 +268,21 @@ def _carry_over(old: Ledger, names: Sequence[str], stored: _Stored, moved: bool)
         text = "".join(f"{line.model_dump_json(exclude_none=True)}\n" for line in lines)
         write_whole(path, text.encode(), 0o600)
         sync_folder(path.parent)
-    outcome = "each client has taken the largest spend" if moved else "each row keeps its spend"
-    log.warning("%s now follows this data, and %s. The old file is %s", path, outcome, copy.name)
+    log.warning(
+        "%s now follows this data, and each client has taken the largest spend. The old file is %s",
+        *(path, copy.name),
+    )
 
 
 def _check_holds(shared: Ledger | None, run: Ledger, path: Path) -> None:
     """Refuse to resume if the shared ledger has lost any of the run's charges."""
-
-    def uses(ledger: Ledger, charges: list[Charge]) -> Iterator[tuple[int, str, str, str]]:
-        names = _names(ledger)
-        for charge in charges:
-            release = charge.round, charge.channel, charge.mechanism.model_dump_json()
-            yield from ((*release, names[client]) for client in charge.clients.tolist())
-
-    missing = Counter(uses(run, run.history()))
+    missing = Counter(_uses(run, run.history()))
     while shared is not None:
         stored = _stored(shared)
         carried = stored.carried_charges if stored else 0
         if shared.charges < carried:
             break
-        missing -= Counter(filter(missing.get, uses(shared, shared.history(start=carried))))
+        missing -= Counter(filter(missing.get, _uses(shared, shared.history(start=carried))))
         earlier = path.with_name(stored.earlier) if missing and stored and stored.earlier else None
         shared = Ledger.open(earlier) if earlier and earlier.exists() else None
     if missing:
@@ -260,6 +290,17 @@ def _check_holds(shared: Ledger | None, run: Ledger, path: Path) -> None:
             f"{path} lacks charges that this run has made, so resuming would refund them. It was "
             "moved, replaced or cut short. Restore the shared ledger"
         )
+
+
+def _uses(ledger: Ledger, charges: list[Charge]) -> Iterator[tuple[int, str, str, str]]:
+    names = _names(ledger)
+    for charge in charges:
+        release = charge.round, charge.channel, charge.mechanism.model_dump_json()
+        yield from ((*release, names[client]) for client in charge.clients.tolist())
+
+
+def _is_started(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _names(ledger: Ledger) -> tuple[str, ...]:
@@ -275,8 +316,12 @@ def _stored(ledger: Ledger) -> _Stored | None:
 
 def _version1_settings(config: Config) -> str:
     """How a version 1 ledger describes data that brings its own clients."""
+    return json.dumps(_splitting(config), sort_keys=True)
+
+
+def _splitting(config: Config) -> dict[str, Any]:
     keys = {"client_column", "public_fraction", "validation_fraction"}
     placing = config.data.model_dump(include=keys, exclude_none=True)
     if config.data.public_fraction or config.data.validation_fraction:
         placing["seed"] = config.data.seed or 0
-    return json.dumps(placing, sort_keys=True)
+    return placing

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from fedstas_dp.config.files import Source, load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.load import load
 from fedstas_dp.data.records import FederatedData, Records, from_clients
 from fedstas_dp.engine.folder import check_usable, resumed_config
 from fedstas_dp.engine.job import Job
@@ -22,7 +21,7 @@ from fedstas_dp.engine.magnitudes import check_magnitudes
 from fedstas_dp.engine.plugins import Metrics, Plugins
 from fedstas_dp.engine.progress_bar import progress_bar
 from fedstas_dp.engine.results import Result
-from fedstas_dp.engine.shared_ledger import check_shared, open_shared, placement
+from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use
 from fedstas_dp.engine.training import Callback, OnRound, Training, open_run
 from fedstas_dp.engine.version1 import Handover, leaking_split
 from fedstas_dp.errors import ConfigError
@@ -97,7 +96,8 @@ def run(
         config = load_config(config, settings)
     void_because = None
     if table is not None:
-        clients = load(config.data, config.seed, **_units(config), table=table)
+        clients = load_for(config, table)
+    config = _describing(config, clients)
     from_files = clients is None or isinstance(clients, FederatedData)
     if folder and resume and from_files and (old := leaking_split(folder, config)):
         clients, void_because = old
@@ -106,22 +106,25 @@ def run(
     )
     if not resume:
         check_magnitudes(job, prepared)
-    job.void_because, total = void_because, None
-    if config.budget.ledger and not void_because:
-        own_ledger = folder / "private" / "ledger.jsonl" if folder and resume else None
-        total = open_shared(config, data, job.initial.scope, own_ledger)
-        if not (own_ledger and own_ledger.exists()):
-            check_shared(total, job.dry_run)
+    job.void_because = void_because
     digest = data.records.digest() if folder else ""
     lazy = data.records if isinstance(data.records.inputs, LazyRecords) else None
-    del data
 
     def fingerprints(version: int) -> dict[str, str]:
         contents = lazy.in_memory().digest() if lazy and version == 1 else digest
         return {"data": contents, "model": job.task.fingerprint(version)} | job.plugins.supplied
 
     bar = progress_bar(config, on_round) if progress else nullcontext(on_round)
-    with open_run(job, folder, resume, fingerprints, total) as (state, ledger), bar as show:
+    with ExitStack() as stack:
+        total = None
+        if config.budget.ledger and not void_because:
+            stack.enter_context(sole_use(config.budget.ledger, data))
+            own_ledger = folder / "private" / "ledger.jsonl" if folder and resume else None
+            plan = None if own_ledger and own_ledger.exists() else job.dry_run
+            total = open_shared(config, data, job.initial.scope, own_ledger, plan=plan)
+        del data
+        state, ledger = stack.enter_context(open_run(job, folder, resume, fingerprints, total))
+        show = stack.enter_context(bar)
         site = Site(
             prepared,
             job.task,
@@ -147,14 +150,14 @@ def check(config: Source = None, *, resume: bool = False, **arguments: Any) -> s
     names = "model", "clients", "test", "loss", "rule", "optimizer", "metrics", "releases"
     own = {name: arguments.pop(name, None) for name in (*names, "on_round", "callback", "progress")}
     named = _named(own["model"], own["loss"], own["rule"], own["optimizer"])
-    config = load_config(config, arguments | named)
+    config = _describing(load_config(config, arguments | named), own["clients"])
     job, data, prepared = _prepare(config, *(own[name] for name in names))
     if not resume:
         check_magnitudes(job, prepared)
     if not config.budget.ledger:
         return None
     if not resume:  # A run that has begun has already paid for its first releases.
-        check_shared(open_shared(config, data, job.initial.scope, dry_run=True), job.dry_run)
+        open_shared(config, data, job.initial.scope, dry_run=True, plan=job.dry_run)
     return placement(config, data)
 
 
@@ -164,8 +167,12 @@ def _named(*given: object) -> dict[str, object]:
     return {key: value for key, value in zip(keys, given, strict=True) if isinstance(value, str)}
 
 
-def _units(config: Config) -> dict[str, Any]:
-    return {"unit": config.unit, "sites_per_person": config.person_sites}
+def _describing(config: Config, clients: Clients | None) -> Config:
+    """The settings with the `data` section that loaded `clients`, checked as a whole."""
+    source = clients.source if isinstance(clients, FederatedData) else None
+    if source is None or source == config.data:
+        return config
+    return load_config(config.model_dump(exclude_unset=True) | {"data": source.model_dump()})
 
 
 def _prepare(
@@ -173,7 +180,7 @@ def _prepare(
 ) -> tuple[Job, FederatedData, Records]:
     """The checked job, its data, and the records as the model takes them."""
     resolved = Plugins.resolve(config, *(None if isinstance(p, str) else p for p in plugins))
-    units = _units(config)
+    units: dict[str, Any] = {"unit": config.unit, "sites_per_person": config.person_sites}
     if isinstance(clients, FederatedData):
         data = clients
         data.check_unit(**units)
@@ -182,7 +189,7 @@ def _prepare(
     elif test is not None:
         raise ConfigError("`test` goes with `clients`; for files, use the data section")
     else:
-        data = load(config.data, config.seed, **units)
+        data = load_for(config)
     like, module = (data.records.inputs, data.records.targets), model
     job = Job(config, data.public, like, None if isinstance(model, str) else module, loss, resolved)
     if clients is not None and not isinstance(clients, FederatedData):

@@ -57,6 +57,7 @@ def coordinate(
     allow_refusals: bool = False,
     on_round: OnRound | None = None,
     void_because: str | None = None,
+    data_digest: str | None = None,
 ) -> Result:
     """Train with the sites that `data.public` names, and send them the results.
 
@@ -66,6 +67,7 @@ def coordinate(
         timeout: Seconds to wait for a reply.
         allow_refusals: Start even if some sites refuse the run.
         void_because: Why a stored run has no guarantee. It then only gives up its model so far.
+        data_digest: A hash of the sites' records, where this machine dealt them.
     """
     if not (wait > 0 and timeout > 0):
         raise ConfigError("the wait and the timeout must be more than 0 seconds")
@@ -79,7 +81,7 @@ def coordinate(
             "model": job.task.fingerprint(version),
             "encoding": encoding_digest(public),
             "list of sites": hashlib.sha256(json.dumps(public.names).encode()).hexdigest(),
-        }
+        } | ({"data": data_digest} if data_digest else {})
 
     with open_run(job, out, resume, fingerprints) as (progress, ledger):
         state, header = out / "private" / "federation.json", stored_header(out)

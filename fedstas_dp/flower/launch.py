@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import tomli_w
 
+from fedstas_dp.config.data import BENCHMARK_RECORDS
 from fedstas_dp.config.files import load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
@@ -17,7 +18,7 @@ from fedstas_dp.engine.results import Result
 from fedstas_dp.engine.version1 import leaking_split
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.flower import keys
-from fedstas_dp.flower.client.settings import site_settings
+from fedstas_dp.flower.client.settings import pin_share, share_of, site_settings
 from fedstas_dp.flower.coordinator import coordinate
 from fedstas_dp.flower.processes import Child, free_port
 from fedstas_dp.flower.public import server_data, without_records
@@ -48,7 +49,9 @@ def run_local(config: Config, out: Path, **options: Any) -> Result:
     defaults: dict[str, Any] = {}
     if "rounds" not in config.model_fields_set:
         defaults["rounds"] = LOCAL_ROUNDS
-    if config.data.clients is None and config.data.nominal_shape()[0] is not None:
+    # Simulated clients of a user's data are the unit only where the user has asked for them.
+    asked = config.unit != "client" or config.data.name in BENCHMARK_RECORDS
+    if asked and config.data.clients is None and config.data.nominal_shape()[0] is not None:
         defaults["data.clients"] = LOCAL_SITES
     if config.unit == "person":  # The data is dealt here, so the limit is enforced.
         defaults["sites_per_person"] = config.person_sites
@@ -62,8 +65,24 @@ def run_local(config: Config, out: Path, **options: Any) -> Result:
             f"{len(names)} sites would each load torch in a process of their own. "
             f"The limit is {MOST_LOCAL_SITES}: for more, use `fedstas-dp run`"
         )
+    shares, digest = [share_of(data.records, k) for k in range(len(names))], data.records.digest()
+
+    def connect(private: Path) -> AbstractContextManager[Transport]:
+        """Each site reads the data itself, and starts only if it finds the share dealt here."""
+        for folder in _site_folders(names, private):
+            pin_share(folder, shares.pop(0))
+        return local_sites(config, names, private)
+
     data = without_records(data, names)
-    return coordinate(config, data, partial(local_sites, config, names), out, **options)
+    return coordinate(config, data, connect, out, data_digest=digest, **options)
+
+
+def _site_folders(names: tuple[str, ...], private: Path) -> list[Path]:
+    folders = [private / f"site-{position}" for position in range(len(names))]
+    for name, folder in zip(names, folders, strict=True):
+        if not folder.exists():
+            keys.make_site(folder, name)
+    return folders
 
 
 @contextmanager
@@ -74,12 +93,9 @@ def _no_sites(private: Path) -> Iterator[Transport]:
 @contextmanager
 def local_sites(config: Config, names: tuple[str, ...], private: Path) -> Iterator[GridTransport]:
     """A SuperLink and a process for each site, with their keys and ledgers under `private`."""
-    folders = [private / f"site-{position}" for position in range(len(names))]
+    folders = _site_folders(names, private)
     if not (private / keys.CERTIFICATE).exists():
         keys.make_server_keys(private)
-    for name, folder in zip(names, folders, strict=True):
-        if not folder.exists():
-            keys.make_site(folder, name)
     settings = private / "site.toml"
     settings.touch(mode=0o600)
     settings.write_text(tomli_w.dumps(site_settings(config, names)), encoding="utf-8")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data.cells import canonical
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.raw_table import read_raw_table, table_files
@@ -29,8 +30,14 @@ def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> Federa
                 f"data.{key} takes rows from the sites' data, which the server does not have. "
                 "Give it a file of public rows, or declare the columns"
             )
+    spelt: dict[str, str] = {}
+    for name in names:  # A site finds its rows in a client column by its name, in any spelling.
+        if (twin := spelt.setdefault(canonical(name).casefold(), name)) != name:
+            raise ConfigError(
+                f"the sites {twin!r} and {name!r} could take the same rows; rename one"
+            )
     data = without_records(_table(config) if config.name == "table" else load(config, seed), names)
-    return replace(data, public=replace(data.public, simulated=False))
+    return replace(data, public=replace(data.public, simulated=False, client_list="declared"))
 
 
 def _table(config: DataConfig) -> FederatedData:

@@ -92,7 +92,7 @@ def forget_data() -> None:
 
 @contextmanager
 def _keywords(job: Job, locks: Locks, supplied: Supplied) -> Iterator[dict[str, Any]]:
-    from fedstas_dp.data.load import load
+    from fedstas_dp.engine.shared_ledger import load_for
 
     with _ONE_RUN, escaped_warnings():
         check_locks(locks)
@@ -103,8 +103,6 @@ def _keywords(job: Job, locks: Locks, supplied: Supplied) -> Iterator[dict[str, 
             config, key = job.config, f"{locks} {data_key(job.config)}"  # Locks name the sweep.
             if key not in _loaded:
                 forget_data()
-                _loaded[key] = load(
-                    config.data, config.seed, unit=config.unit, sites_per_person=config.person_sites
-                )
+                _loaded[key] = load_for(config)
             keywords["clients"] = _loaded[key]
         yield keywords

@@ -179,7 +179,7 @@ def test_a_run_with_no_rounds_passes(small_run, monkeypatch, settings):
 
 
 def test_runs_on_a_shared_total_pass(small_run, tmp_path):
-    settings = {"budget.ledger": str(tmp_path / "total"), "budget.total_epsilon": 3.2, "rounds": 20}
+    settings = {"budget.ledger": str(tmp_path / "total"), "budget.total_epsilon": 3.7, "rounds": 20}
     first, second = small_run(settings).report, small_run(settings).report
     assert sum(second.spends) < sum(first.spends)
     assert_sound(first)

@@ -1,11 +1,15 @@
 """A shared ledger follows each row's spend as the data grows."""
 
+import threading
+
+import numpy as np
 import pytest
+import torch
 
 import fedstas_dp
 from fedstas_dp.data.load import load
-from fedstas_dp.engine.shared_ledger import open_shared, placement
-from fedstas_dp.errors import RunError
+from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use
+from fedstas_dp.errors import ConfigError, DataError, RunError
 from privacy import Gaussian, Ledger, LedgerError, Scope
 
 ROWS = [f"{k},s{k % 3},{k * 7 % 11},{k % 2}" for k in range(200)]
@@ -20,8 +24,8 @@ def shared(tmp_path):
         source = {"name": "table", "path": tmp_path / "rows.csv", "label_column": "y"}
         source |= {"public_fraction": 0.2, "drop_columns": "id,site"} | data
         budget = {"ledger": tmp_path / "total.jsonl", "total_epsilon": 9}
-        config = fedstas_dp.load_config({"data": source, "budget": budget})
-        shared.config, shared.data = config, load(config.data, 0, unit=unit)
+        config = fedstas_dp.load_config({"data": source, "budget": budget, "unit": unit})
+        shared.config, shared.data = config, load_for(config)
         return open_shared(config, shared.data, Scope(unit=unit))
 
     return shared
@@ -31,33 +35,41 @@ def shared(tmp_path):
 def test_a_table_may_gain_rows_and_keeps_its_public_ones(shared, deal, tmp_path):
     public = set()
     for runs in range(6):
-        ledger = shared(ROWS[: 195 + runs], **deal)
-        assert ledger.charges == runs
+        ledger = shared(ROWS[: 150 + 10 * runs], **deal)
+        assert ledger.spends().min() == pytest.approx(ledger.spends().max())
         ledger.charge([0], RELEASE)
-        now = set(shared.data.placement.landmarks)
-        assert public <= now and len(now) < 60
-        public = now
-    assert ledger.spend(1) == 0 and not (tmp_path / "total.jsonl.1").exists()
+        public.add(tuple(shared.data.placement.public))
+    assert len(public) == 1 and not (tmp_path / "total.jsonl.1").exists()
 
 
-def test_a_new_client_takes_the_spend_of_the_pooled_one(shared):
-    ledger = shared(client_names=["s0", "s2"], **NAMED)
-    ledger.charge([1, 2], RELEASE)
-    ledger.charge([2], RELEASE)
-    _, once, twice = ledger.spends()
-    ledger = shared(client_names=["s0", "s1", "s2"], **NAMED)
-    assert ledger.spends().tolist() == [0, twice, once, twice]
-    assert shared(client_names=["s0"], **NAMED).spends().tolist() == [twice, twice]
+def test_an_edit_makes_no_protected_row_public(shared):
+    def public(data):
+        return set(data.public.test[0][:, 0].tolist())
+
+    settings = {"columns": {"id": {"range": [-2, 200]}}, "drop_columns": "site"}
+    shared(**settings)
+    before = public(shared.data)
+    shared([row.replace("s1", "south") for row in ROWS], **settings)
+    assert set() < public(shared.data) < before
+    unrestricted = load(shared.config.data, 0)
+    assert public(unrestricted) - before
+    with pytest.raises(LedgerError, match="may have been protected"):
+        open_shared(shared.config, unrestricted)
 
 
 @pytest.mark.parametrize(
     ("first", "then"),
     [
         ({"dirichlet_alpha": 1}, {"labels": [0, 1, 2]}),
+        ({"public_fraction": None, "labels": "0,1"}, {"rows": ROWS * 2}),
+        ({"id_column": "id"}, {}),
+        (NAMED, {"rows": [row.replace("s1", "s2") for row in ROWS[:9]] + ROWS[9:]}),
+        (NAMED | {"client_names": "s0,s1"}, {"client_names": "s0,s1,S1"}),
+        (NAMED | {"client_names": "s0,s1"}, {"client_names": ["s0"]}),
         (NAMED | {"person_column": "id", "unit": "person"}, {"rows": [*ROWS, *["9,s1,1,1"] * 2]}),
     ],
 )
-def test_where_rows_move_each_client_takes_the_largest_spend(shared, first, then):
+def test_each_client_takes_the_largest_spend_before_a_run(shared, first, then):
     ledger = shared(**first)
     ledger.charge([1], RELEASE)
     spend = ledger.spend(1)
@@ -65,9 +77,68 @@ def test_where_rows_move_each_client_takes_the_largest_spend(shared, first, then
     assert spend <= spends.min() <= spends.max() <= spend * (1 + 1e-9)
 
 
+def test_tensors_that_are_dealt_anew_stay_within_the_total(tmp_path):
+    inputs, targets = torch.randn(240, 2), torch.arange(240) % 2
+    budget = {"epsilon": 1, "total_epsilon": 5, "ledger": tmp_path / "total.jsonl"}
+    costs = []
+    for seed in range(2):
+        rows = torch.randperm(240).view(6, -1)
+        clients = [(inputs[own], targets[own]) for own in rows]
+        settings = {"rounds": 2, "clients_per_round": 1, "seed": seed, "budget": budget}
+        report = fedstas_dp.run(clients=clients, model=torch.nn.Linear(2, 2), **settings).report
+        total, cost = Ledger.open(budget["ledger"]), np.zeros(6)
+        for charge in report.charges:
+            cost[charge.clients] += total.gate.measure(charge.mechanism.cost)
+        costs.append(cost)
+    assert costs[0].min() < costs[0].max()
+    assert (total.gate.limit - total.filter_balances() >= costs[0].max() + costs[1] - 1e-9).all()
+
+
+def test_runs_on_a_users_data_take_turns(shared, tmp_path):
+    shared()
+    path, started = tmp_path / "total.jsonl", threading.Event()
+
+    def second():
+        with sole_use(path, shared.data):
+            started.set()
+
+    with sole_use(path, shared.data):
+        (thread := threading.Thread(target=second)).start()
+        assert not started.wait(0.2)
+    thread.join()
+    assert started.is_set()
+
+
+def test_a_resumed_run_is_levelled_only_after_another_run(shared, tmp_path):
+    total, own = shared(), tmp_path / "run.jsonl"
+    Ledger(total.terms.budget, total.terms.clients, path=own, total=total).charge([0], RELEASE)
+    assert open_shared(shared.config, shared.data, run_ledger_path=own).spend(2) == 0
+    total.charge([1], RELEASE)
+    assert open_shared(shared.config, shared.data, run_ledger_path=own).spend(2) > 0
+
+
+def test_a_total_that_stops_a_run_keeps_enough_for_its_evaluation(shared):
+    shared(public_fraction=None, labels="0,1", clients=2)
+    budget = {"epsilon": 9, "total_epsilon": 9}
+    report = fedstas_dp.run(shared.config, rounds=30, budget=budget).report
+    assert "shared ledger" in report.stopped and report.charges[-1].channel == "evaluation"
+    assert report.charges[-1].clients.tolist() == [0, 1]
+
+
+def test_a_run_that_the_total_cannot_pay_for_leaves_it_unchanged(shared):
+    ledger = shared()
+    ledger.charge([0], RELEASE)
+    for _ in range(ledger.affordable([0], RELEASE)[0]):
+        ledger.charge([0], RELEASE)
+    before = ledger.path.read_bytes()
+    with pytest.raises(ConfigError, match="used up"):
+        fedstas_dp.run(shared.config, rounds=1)
+    assert ledger.path.read_bytes() == before
+
+
 def test_rows_that_are_no_longer_recognised_are_refused(shared):
     shared()
-    with pytest.raises(LedgerError, match=r"data\.id_column"):
+    with pytest.raises(DataError, match=r"data\.id_column"):
         shared([f"{row},1" for row in ROWS], "id,site,x,y,new")
 
 

@@ -1,11 +1,16 @@
 """No record may sit at two sites: each would spend a whole budget on it."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from fedstas_dp import load_config
 from fedstas_dp.data.load import load
-from fedstas_dp.errors import ConfigError
+from fedstas_dp.errors import ConfigError, RunError
+from fedstas_dp.flower import keys, launch
+from fedstas_dp.flower.client.responder import Responder
 from fedstas_dp.flower.client.settings import own_data, site_settings
+from fedstas_dp.flower.public import server_data
 
 SCHEMA = {
     "name": "table",
@@ -20,10 +25,76 @@ def folder(tmp_path):
     for name, rows in (("a.csv", range(10)), ("b.csv", range(10, 30)), ("c.csv", range(30, 60))):
         (tmp_path / name).write_text("x,y\n" + "".join(f"{k},{k % 2}\n" for k in rows))
     (tmp_path / ".all.dat").write_text((tmp_path / "c.csv").read_text())
+    for parts in (".t.csv/x", ".parts/part-", ".hive/a=1/x"):
+        for k, name in enumerate(("a.csv", "b.csv")):
+            (path := tmp_path / f"{parts}{k}.csv").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text((tmp_path / name).read_text())
     return tmp_path
 
 
-@pytest.mark.parametrize("path", [".", "c.csv", ".all.dat"])
+class Started(Exception):
+    """The sites have read their data."""
+
+
+@pytest.fixture
+def start(folder, monkeypatch):
+    """Runs `federation local` until its sites are up, and gives the rows of each."""
+
+    def start(path, meanwhile=lambda: None, **options):
+        @contextmanager
+        def local_sites(config, names, private):
+            meanwhile()
+            site = load_config(site_settings(config, names))
+            sites = [Responder(site, private / f"site-{k}") for k in range(len(names))]
+            raise Started([each._records.inputs[:, -2].tolist() for each in sites])
+            yield
+
+        monkeypatch.setattr(launch, "local_sites", local_sites)
+        config = load_config({"data": {**SCHEMA, "path": folder / path}})
+        with pytest.raises(Started) as started:
+            launch.run_local(config, folder / ".run", **options)
+        return started.value.args[0]
+
+    return start
+
+
+@pytest.mark.parametrize("path", [".", "c.csv", ".t.csv", ".parts", ".hive"])
+def test_a_local_federation_holds_each_row_once(start, path):
+    rows = [row for site in start(path) for row in site]
+    assert len(rows) == len(set(rows)) == (60 if path == "." else 30)
+
+
+@pytest.mark.parametrize("when", ["before the sites start", "before resuming"])
+def test_a_local_federation_refuses_changed_data(start, folder, when):
+    def change():
+        (folder / "c.csv").write_text((folder / "b.csv").read_text())
+
+    if when == "before resuming":
+        assert start("c.csv") == start("c.csv", resume=True)
+        change()
+        with pytest.raises(RunError, match="data has changed"):
+            start("c.csv", resume=True)
+    else:
+        with pytest.raises(RunError, match="other rows than it was first dealt"):
+            start("c.csv", change)
+
+
+def test_a_site_keeps_its_share_of_a_simulated_partition(folder):
+    keys.make_site(site := folder / ".site", "client-0")
+    settings = {"data": {**SCHEMA, "path": folder / "c.csv", "clients": 2}, "budget.epsilon": 3}
+    for _ in range(2):
+        Responder(load_config(settings), site)
+    with pytest.raises(RunError, match="other rows"):
+        Responder(load_config(settings, {"seed": 1}), site)
+
+
+def test_sites_whose_names_match_the_same_rows_are_refused(folder):
+    config = load_config({"data": {**SCHEMA, "path": folder}})
+    with pytest.raises(ConfigError, match="same rows"):
+        server_data(config.data, 0, ("North", "north"))
+
+
+@pytest.mark.parametrize("path", [".", "c.csv", ".all.dat", ".t.csv", ".parts", ".hive"])
 def test_local_sites_share_out_the_rows(folder, path):
     config = load_config({"data": {**SCHEMA, "path": folder / path}})
     whole = load(config.data, config.seed)

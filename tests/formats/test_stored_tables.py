@@ -52,7 +52,7 @@ def test_a_stored_encoding_reads_rows_as_it_did():
 
 @pytest.mark.parametrize(
     ("kind", "spends"),
-    [("named", [2.797] * 4), ("simulated", [1.939] * 3), ("folder", [1.991, 1.973, 2.340])],
+    [("named", [2.797] * 4), ("simulated", [1.939] * 3), ("folder", [2.340] * 3)],
 )
 def test_a_stored_shared_ledger_keeps_its_spend(kind, spends):
     name = f"{kind}-total.jsonl"

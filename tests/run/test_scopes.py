@@ -204,13 +204,14 @@ def test_a_dataset_of_ones_own_gets_input_statistics(small_run, blobs):
     assert result.accuracy > 0.85 and "taken as given" in result.report.not_protected[0]
 
 
-def test_a_shared_ledger_refuses_a_new_column_with_gaps(tmp_path):
+def test_a_new_column_with_gaps_makes_no_other_row_public(tmp_path, caplog):
     data = {"name": "table", "path": tmp_path / "rows.csv", "label_column": "y"}
     budget = {"ledger": tmp_path / "total.jsonl", "total_epsilon": 9}
     settings = {"rounds": 1, "data": data | {"public_fraction": 0.2}, "budget": budget}
     data["path"].write_text("\n".join(["x,y", *(f"{k / 7},{k % 2}" for k in range(300))]))
-    fedstas_dp.run(settings)
+    before = fedstas_dp.run(settings).report.performance.units
     rows = (f"{k / 7},{k % 2},{'' if k % 3 else k / 9}" for k in range(300))
     data["path"].write_text("\n".join(["x,y,z", *rows]))
-    with pytest.raises(LedgerError, match="new column"):
-        fedstas_dp.run(settings)
+    settings["data"]["drop_columns"] = "z"
+    assert fedstas_dp.run(settings).report.performance.units < 0.8 * before
+    assert "stay private" in caplog.text

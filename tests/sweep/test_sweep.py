@@ -148,7 +148,8 @@ def test_a_shared_ledger_pays_for_every_run_until_it_is_used_up(small, out, tmp_
     assert 1 < outcome.finished < 8
     assert all("used up" in reason for reason in outcome.failures.values())
     total = Ledger.open(ledger)
-    assert total.charges == sum(len(r["charges"]) for r in reports(out))
+    made = [charge for charge in total.history() if charge.channel != "carried over"]
+    assert len(made) == sum(len(r["charges"]) for r in reports(out))
     assert 3 < total.largest_spend() <= 5
     assert "not paid for" not in str(compare(out))
 

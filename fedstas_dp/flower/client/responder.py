@@ -21,7 +21,7 @@ from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
 from fedstas_dp.flower.client.policy import check_request, check_run, own_scope
 from fedstas_dp.flower.client.results import accept_results
-from fedstas_dp.flower.client.settings import check_settings, own_data
+from fedstas_dp.flower.client.settings import SHARE, check_settings, own_data, pin_share
 from fedstas_dp.flower.keys import site_name
 from fedstas_dp.flower.wire import (
     MESSAGE,
@@ -72,6 +72,9 @@ class Responder:
         self._statistics = statistics or {}
         self._peers = Peers(folder, required=config.trust == "distributed")
         self._records, self._public = own_data(config, self.name)
+        dealt = self._public.simulated and config.data.partition_keys()
+        if (dealt and len(self._public.names) > 1) or (folder / SHARE).exists():
+            pin_share(folder, self._records)
         self._encoding = Encoding.model_validate(self._public.encoding)
         task = self._task(config)
         task.prepare(self._records)

@@ -1,17 +1,23 @@
 """A site's own settings, which are a few keys of a run's configuration, and the rows they name."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import FederatedData, Records, offsets_of
-from fedstas_dp.errors import ConfigError
+from fedstas_dp.errors import ConfigError, RunError
+from fedstas_dp.files import write_whole
 from fedstas_dp.flower.wire import check_unit
 
+SHARE = "share.sha256"
 SITE_KEYS = (
     "budget.epsilon",
     "budget.delta",
@@ -63,14 +69,36 @@ def own_data(config: Config, name: str) -> tuple[Records, PublicData]:
             f"data: its clients are {', '.join(names):.200}, and this is {name!r}. "
             "If every file in the folder is this site's own, set data.clients = 1"
         )
-    start, stop = records.offsets[names.index(name) :][:2]
-    if picked and start == stop:
+    share = share_of(records, names.index(name))
+    if picked and not len(share.targets):
         raise ConfigError(f"data.client_column: no row belongs to this site, {name!r}")
+    return share, data.public
+
+
+def share_of(records: Records, client: int) -> Records:
+    """A copy of one client's rows."""
+    start, stop = records.offsets[client : client + 2]
     inputs, targets = (part[start:stop].clone() for part in (records.inputs, records.targets))
     if (persons := records.persons) is not None:
         persons = persons[(start <= persons) & (persons <= stop)] - start
     identities = None if records.identities is None else records.identities[start:stop]
-    return Records(inputs, targets, offsets_of([stop - start]), persons, identities), data.public
+    return Records(inputs, targets, offsets_of([stop - start]), persons, identities)
+
+
+def pin_share(folder: Path, share: Records) -> None:
+    """Tie a site's ledgers to the rows that it was dealt, or refuse other rows than those.
+
+    Dealt again, a row could reach a second site, which would spend a whole budget on it too.
+    """
+    path, rows = folder / SHARE, share.identities
+    digest = share.digest() if rows is None else hashlib.sha256(np.sort(rows).data).hexdigest()
+    if not path.exists():
+        write_whole(path, digest.encode(), 0o600)
+    elif path.read_text() != digest:
+        raise RunError(
+            f"the site in {folder} would hold other rows than it was first dealt, and other sites "
+            "may have spent their budget on them. Use the data and its settings as they were"
+        )
 
 
 def site_settings(config: Config, names: Sequence[str]) -> dict[str, Any]:
