@@ -65,6 +65,8 @@ def make_backend(
 
 def _accelerator(kind: str, model: FlatModel, probe: Probe) -> Backend:
     backend: Backend
+    if model.loss_reads_weights:
+        raise ModelError("its loss reads the model's weights.")
     if kind == "opacus":
         from fedstas_dp.backends.opacus_path import OpacusBackend
 

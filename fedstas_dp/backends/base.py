@@ -216,6 +216,7 @@ def _read_units(
     records: LazyRecords, rows: Indices, counts: Indices, lengths: Indices | None
 ) -> Iterator[tuple[int, list[Record | None]]]:
     """Each unit's client, and its records as they are read."""
+    records.find_generators(rows)
     sizes = np.ones_like(rows) if lengths is None else lengths
     owners = np.repeat(np.arange(len(counts)), counts).tolist()
     for stop, size in zip(sizes.cumsum().tolist(), sizes.tolist(), strict=True):

@@ -1,13 +1,12 @@
 """A model whose trainable parameters are one flat vector."""
 
-import copy
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,8 @@ from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.backends.separate import by_record
 from fedstas_dp.data.fields import call
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.state import State
+from fedstas_dp.data.reach import copied, named, reached
+from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ModelError
 from fedstas_dp.models import Loss, is_stock_loss
 
@@ -40,7 +40,10 @@ class Slot:
 
 
 def copy_module(module: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
-    """A deep copy, apart from the `shared` tensors, without the wrappers of `torch.compile`."""
+    """A deep copy, apart from the `shared` tensors, without the wrappers of `torch.compile`.
+
+    Its hooks and lambdas act on the copy, where the original's act on the original.
+    """
     memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     for layer in reversed(list(module.modules())):
         for value in vars(layer).values():
@@ -48,13 +51,23 @@ def copy_module(module: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
                 memo[id(value)] = value.detach().clone()
     for layer in reversed(list(module.modules())):
         if (inner := layer._modules.get("_orig_mod")) is not None:
-            memo[id(layer)] = copy.deepcopy(inner, memo)
-    return copy.deepcopy(module, memo)
+            memo[id(layer)] = copied(inner, memo)
+    return copied(module, memo)
 
 
 def bytes_of(values: Tensor) -> Any:
     """A tensor's contents, for a hash."""
     return values.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def _trained_parts(module: nn.Module) -> list[tuple[str, Any]]:
+    """The trainable parameters and the layers that hold any, by their names in a copy."""
+    parts: list[tuple[str, Any]] = [*module.named_modules(), *module.named_parameters()]
+    return [
+        (".".join(step for step in name.split(".") if step != "_orig_mod"), part)
+        for name, part in parts
+        if any(p.requires_grad for p in ([part] if isinstance(part, Tensor) else part.parameters()))
+    ]
 
 
 def _large_and_frozen(module: nn.Module) -> list[nn.Parameter]:
@@ -91,7 +104,7 @@ class FlatModel:
                 )
             if parameter.is_complex() or not _is_finite(parameter.detach()):
                 raise ModelError(f"Parameter {name!r} must hold finite real numbers.")
-        self.device = torch.device(device)
+        self.device, self.original = torch.device(device), module
         try:
             usable = torch.empty(0, device=self.device).device, torch.float32
             shared = [p for p in _large_and_frozen(module) if (p.device, p.dtype) == usable]
@@ -129,7 +142,15 @@ class FlatModel:
         self._initial = torch.cat([p.detach().flatten() for p in self._parameters])
         self._private = self.training_copy() if training else self.training_copy().eval()
         self.private_parameters = self.parameters(self._private)
-        self.private_state = State(self._private)
+        self.private_state = Isolated(self._private)
+        self._loaded: list[tuple[Tensor, Tensor]] = []
+        pairs = zip(self._private.parameters(), module.parameters(), strict=True)
+        self._frozen = [
+            (own, first)
+            for own, first in (pairs if self.private_state.runs_own_code else ())
+            if own is not first and not own.requires_grad
+        ]
+        self.load_private(self._initial)
         self.takes_batches = True
         """Whether public records may be scored in batches. If not, they go one at a time."""
         self.evaluation_mode: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -143,13 +164,31 @@ class FlatModel:
     @loss.setter
     def loss(self, loss: Loss) -> None:
         try:
-            self._pristine_loss, self._loss = copy.deepcopy(loss), copy.deepcopy(loss)
+            self._pristine_loss = self._bound(loss, self._module)
+            self._loss = self.loss_on(self._module)
         except Exception as error:
             raise ModelError(f"The loss cannot be copied with copy.deepcopy: {error}") from error
-        for each in (self._pristine_loss, self._loss):
-            if isinstance(each, nn.Module):
-                each.to(self.device)
+        trained = {id(part) for _, part in _trained_parts(self._module)}
+        self.loss_reads_weights = any(id(value) in trained for value in reached(self._loss, named))
+        """Whether the loss leads to trainable parameters, as a weight penalty does."""
         self._threads = threading.local()
+
+    def loss_on(self, module: nn.Module) -> Loss:
+        """A new copy of the loss that reads this copy of the model, if it reads the model."""
+        return self._bound(self._pristine_loss, module)
+
+    def _bound(self, loss: Loss, new: nn.Module) -> Loss:
+        parts = {} if is_stock_loss(loss) else dict(_trained_parts(new))
+        before = _trained_parts(self.original) + _trained_parts(self._module) if parts else []
+        loss = copied(loss, {id(part): parts[name] for name, part in before})
+        return loss.to(self.device) if isinstance(loss, nn.Module) else loss
+
+    def _isolated_loss(self, public: bool = False) -> Isolated:
+        """This thread's copy of the loss, for public or for private records."""
+        if public not in (copies := vars(self._threads).setdefault("copies", {})):
+            module = self._module if public else self._private
+            copies[public] = Isolated(self.loss_on(module), set(map(id, module.modules())))
+        return cast(Isolated, copies[public])
 
     def initial(self) -> Tensor:
         """The weights that the module came with."""
@@ -201,19 +240,19 @@ class FlatModel:
     def load_private(self, weights: Tensor) -> None:
         """Set the weights that `record_outputs` uses."""
         self.load(self.private_parameters, weights)
+        if self.private_state.runs_own_code:
+            self._loaded = [(p, p.detach().clone()) for p in self.private_parameters]
 
     def record_outputs(self, record: Tensor) -> Tensor:
         """One record's outputs in training mode. Nothing carries over from the last record."""
-        self.private_state.restore()
-        return call(self._private, record[None])[0]
+        with torch.no_grad():
+            for parameter, value in (*self._loaded, *self._frozen):
+                parameter.copy_(value)
+        return call(self.private_state, record[None])[0]
 
     def record_loss(self, outputs: Tensor, target: Tensor, public: bool = False) -> Tensor:
         """One record's loss, from a batch that holds it alone and with nothing carried over."""
-        if public not in (copies := vars(self._threads).setdefault("copies", {})):
-            copies[public] = (own := copy.deepcopy(self._pristine_loss)), State(own)
-        function, state = copies[public]
-        state.restore()
-        loss = function(outputs[None], target[None])
+        loss = self._isolated_loss(public)(outputs[None], target[None])
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise ModelError(f"it must return one value for each record, but returned {got}.")
@@ -274,7 +313,11 @@ class FlatModel:
             return losses.masked_fill(broken.reshape(len(outputs), -1).any(1), torch.nan)
         if is_stock_loss(self.loss):
             return self.loss(outputs, targets)
-        return by_record(partial(self.record_loss, public=public), outputs, targets)
+        if not public:
+            return by_record(self.record_loss, outputs, targets)
+        with torch.random.fork_rng(devices=[]):
+            losses = by_record(partial(self.record_loss, public=True), outputs, targets)
+        return losses if outputs.requires_grad else losses.detach()
 
 
 def _is_finite(values: Tensor) -> bool:

@@ -4,8 +4,6 @@ No guarantee rests on these trials: the back ends keep records apart whatever th
 """
 
 import contextlib
-import copy
-import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,9 +18,9 @@ from fedstas_dp.backends.checks import check_layer_types, describe
 from fedstas_dp.backends.flat import FlatModel, bytes_of
 from fedstas_dp.backends.reference import ReferenceBackend
 from fedstas_dp.data.fields import call, parts_of
-from fedstas_dp.data.state import held_generators
+from fedstas_dp.data.generators import held_generators, renew_seeds
 from fedstas_dp.errors import ModelError
-from fedstas_dp.models import settle_class_axis
+from fedstas_dp.models import is_stock_loss, settle_class_axis
 
 _RECORDS, _CALLS = 7, 12
 _MIXES = (
@@ -49,7 +47,7 @@ class _FixedDraws(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if name == "native_dropout":
             return args[0] / (1 - args[1]), result[1].fill_(True)
-        if name in _DRAWS:
+        if name in _DRAWS and (kwargs or {}).get("generator") is None:
             result.fill_(1 if name == "bernoulli" else 0.99)
         return result
 
@@ -71,17 +69,20 @@ class Probe:
             spread = low + ((high - low) or 1) * self._uniform(self.inputs.shape)
             whole = (self.inputs == self.inputs.round()).all() and high > 1
             self.inputs = spread.round() if whole else (self.inputs + spread) / 2
+        renew_seeds()  # Otherwise the first call would, and look like a draw.
         draws = torch.get_rng_state()
         outputs, self.activations = self._first_pass()
         """About how many values one record's forward pass keeps."""
         model.loss = settle_class_axis(model.loss, self._call, self.inputs, outputs, self.targets)
         self.reference = ReferenceBackend(model, self.inputs, self.activations)
+        if not is_stock_loss(model.loss):
+            self._check_side_channel()
         with _failing_as("The loss fails on one record", outputs=outputs, targets=self.targets):
             model.record_loss(outputs[0].clone(), self.targets[0].clone())
         self._random = model.device.type != "cpu" or not draws.equal(torch.get_rng_state())
         # Away from the first weights, where a layer that starts at zero hides those before it.
         self._weights = model.initial() + 0.04 * (self._uniform((2, model.size)) - 0.5)
-        self._check_randomness()
+        self._check_gradient()
         if model.private_state.generators or held_generators(model.loss):
             model.takes_batches = False  # Its draws cannot be repeated, so nothing is compared.
             return
@@ -134,19 +135,42 @@ class Probe:
                 )
         return outputs.detach(), sum(sizes)
 
-    def _check_randomness(self) -> None:
-        """Draws move when a record is added, which is harmless only while they are secret."""
-
-        def draws() -> bool:
-            before = _other_generators()
-            with _failing_as("The gradient of the loss cannot be computed"):
-                self.reference.gradient(self.inputs[0], self.targets[0])
-            return before != _other_generators()
-
-        if draws() and draws():  # Once could be an import, or another thread.
+    def _check_gradient(self) -> None:
+        """Refuse code whose gradient fails, or would leave out a term that the user meant."""
+        model, record, target = self._model, self.inputs[0], self.targets[0]
+        with _failing_as("The gradient of the loss cannot be computed"):
+            self.reference.gradient(record, target)
+        originals = [p for p in model.original.parameters() if p.requires_grad]
+        with model.private_state.record():
+            loss = model.record_loss(model.record_outputs(record.clone()), target.clone())
+            found = torch.autograd.grad(loss, originals, allow_unused=True)
+        if any(part is not None for part in found):
             raise ModelError(
-                "The model or loss draws from Python's or NumPy's random generator, whose seed may "
-                "be known. Draw from torch's, as in torch.rand, which is seeded secretly."
+                "The model or loss uses the weights of the module that you passed, but a run "
+                "trains a copy. In a model, reach them through `self`. Write a loss as a function "
+                "that names the model, as in `sum(p.square().sum() for p in net.parameters())`."
+            )
+
+    def _check_side_channel(self) -> None:
+        """Sketches and scores give the loss a record's outputs and target, and nothing else."""
+        model, record, target = self._model, self.inputs[0], self.targets[0]
+
+        def loss() -> Tensor | None:
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                return model.record_loss(outputs.clone(), target.clone()).detach().nan_to_num()
+            return None
+
+        with _failing_as("The model fails on one record"):
+            with model.private_state.record():
+                outputs = model.record_outputs(record.clone()).detach()
+                after = loss()
+            model.private_state.reset()
+        if after is not None and ((alone := loss()) is None or not _close(alone, after, 1e-6, 0)):
+            raise ModelError(
+                "The loss reads a value that the forward pass leaves behind, such as an activation "
+                "that a hook stores, but it is given only outputs and targets. Return that value "
+                "among the model's outputs."
             )
 
     def _check_cross_gradients(self) -> None:
@@ -184,13 +208,14 @@ class Probe:
     def _check_loss(self, outputs: Tensor) -> None:
         """A batch's loss must be its records' own losses, or their sum or mean."""
         given, finite = self.targets, False
+        self._model.load_private(self._weights[0])
         binary = [self._uniform(given.shape).lt(share).to(given.dtype) for share in (0.3, 0.7)]
         for targets in (given, *binary):
             try:
                 alone = self._model.losses(outputs.clone(), targets)
                 if alone.isfinite().all():
                     self.targets, finite = targets, True
-                together = copy.deepcopy(self._model.loss)(
+                together = self._model.loss_on(self._module)(
                     outputs.clone(), targets.clone()
                 ).flatten()
             except Exception:  # These may be no targets of this loss, or it takes one record only.
@@ -238,11 +263,6 @@ class Probe:
                 for slot in self._model.slots:
                     if not _close(slot.of(sums), slot.of(expected), 2e-2, 1e-4 * float(clip)):
                         raise ModelError(f"its gradient for {slot.name!r} differs from autograd's.")
-
-
-def _other_generators() -> tuple[object, ...]:
-    state: Any = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), state[1].tobytes(), state[2]
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class ReferenceBackend(Backend):
     def gradient(self, record: Tensor, target: Tensor) -> tuple[float, Tensor]:
         """One record's loss and float64 gradient, at the weights that were loaded last."""
         model = self._model
-        with torch.enable_grad():
+        with torch.enable_grad(), model.private_state.record():
             loss = model.record_loss(model.record_outputs(record.clone()), target.clone())
             parts = torch.autograd.grad(loss, model.private_parameters, materialize_grads=True)
         return loss.item(), torch.cat([part.to_dense().flatten() for part in parts]).double()

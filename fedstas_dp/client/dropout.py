@@ -7,7 +7,7 @@ That changes nothing in distribution only while the masks are secret.
 import numpy as np
 import torch
 
-from fedstas_dp.data.state import WORDS, fill_generator
+from fedstas_dp.data.generators import WORDS, fill_generator
 from privacy import Streams
 
 

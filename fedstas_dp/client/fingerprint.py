@@ -39,17 +39,18 @@ def behaviour_hash(module: nn.Module, model: FlatModel, inputs: Tensor, targets:
     model.load(model.parameters(copy.eval()), torch.zeros(model.size))
     inputs, targets = (part[:1].to(model.device, copy=True) for part in (inputs, targets))
     calls = _Calls(seen, [*parts_of(inputs), targets, *copy.parameters(), *copy.buffers()])
-    stock = is_stock_loss(model.loss)
-    if isinstance(model.loss, nn.Module):
-        seen += [_settings(model.loss), calls.describe(list(model.loss.buffers()))]
+    loss = model.loss_on(copy)
+    stock = is_stock_loss(loss)
+    if isinstance(loss, nn.Module):
+        seen += [_settings(loss), calls.describe(list(loss.buffers()))]
     elif stock:
-        seen.append(model.loss.__name__)
+        seen.append(loss.__name__)
     # Code that raises at zero weights is known by the calls that it made until then.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), contextlib.suppress(Exception), calls:
         torch.default_generator.manual_seed(0)
         outputs = call(copy, inputs)
         if not stock:
-            model.loss(outputs, targets)
+            loss(outputs, targets)
     return hashlib.sha256(repr(seen).encode()).hexdigest()
 
 

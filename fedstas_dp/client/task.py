@@ -1,5 +1,6 @@
 """What a run learns: its model, loss, features and back end."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
@@ -19,7 +20,7 @@ from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import Records
 from fedstas_dp.errors import ConfigError, ModelError
 from fedstas_dp.features import build_features
-from fedstas_dp.models import build_model, resolve_loss
+from fedstas_dp.models import build_model, import_callable, resolve_loss
 
 _LARGE_MODEL = 1 << 22  # parameters
 _ENCODED = WeakIdKeyDictionary()
@@ -45,14 +46,15 @@ class Task:
         device = torch.device(config.device)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ConfigError(f"device: torch finds no {config.device} on this machine")
-        self._features = build_features(config.features, public.input_shape, config.device)
+        lazy = like[0] if isinstance(like[0], LazyRecords) else None
+        shape = public.input_shape if lazy is None else _shared_shape(lazy, config, module)
+        self._features = build_features(config.features, shape, config.device)
         self.encoder: str | None = getattr(self._features, "name", None)
         """A pretrained encoder's shareable name, with its revision."""
         self._feature_name = self.encoder or config.features
         self.table = public.table_layout()
         self._plain = isinstance(self._features, nn.Identity)
-        lazy = like[0] if isinstance(like[0], LazyRecords) else None
-        shape, self.any_length = public.input_shape, False
+        self.any_length = False
         """Whether the records are lazy, and the model takes them at any length."""
         if lazy is None or not self._plain:
             inputs, targets = synthetic_records(*(like if lazy is None else lazy[:1].tensors()))
@@ -66,8 +68,9 @@ class Task:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(config.seed)
                 module = build_model(config.model, shape, public.outputs or 0)
-        self._module = module
         self.model = FlatModel(module, resolve_loss(loss or config.loss, public.task), device)
+        self._module = copy_module(module, module.parameters())
+        """The module as it came, which no record ever reaches."""
         if lazy is not None:
             (inputs, targets), self.any_length = synthetic_sequences(lazy, self.model)
         self.backend = make_backend(self.model, inputs, targets, config.training.backend)
@@ -140,3 +143,16 @@ class Task:
         if version == 1:
             return layout_hash(self._module, self.model)
         return behaviour_hash(self._module, self.model, *self.synthetic)
+
+
+def _shared_shape(records: LazyRecords, config: Config, own: nn.Module | None) -> tuple[int, ...]:
+    """The shape of lazy records. A model that is built from it makes it public, and so fixed."""
+    if isinstance(records.like[0], Tensor) and 0 not in records.ragged:
+        return tuple(records.like[0].shape)
+    factory = import_callable(config.model) if own is None and ":" in config.model else None
+    if factory and "input_shape" in inspect.signature(factory).parameters:
+        raise ModelError(
+            f"The factory {config.model!r} asks for input_shape, but the records are not single "
+            "tensors of one shape. Give it the sizes in its own code."
+        )
+    return ()

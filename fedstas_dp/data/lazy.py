@@ -1,9 +1,8 @@
 """Records that are read when they are drawn: Datasets, dictionaries, tuples and ragged lists."""
 
 import logging
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, each, parts_of
-from fedstas_dp.data.state import held_generators, reseed, secret_rng
+from fedstas_dp.data.generators import held_generators, secret_rng, seeded
 from fedstas_dp.errors import DataError
 from fedstas_dp.terminal import progress
 
@@ -22,6 +21,15 @@ Record = tuple[Any, Tensor]
 
 HELD_VALUES = 1 << 22
 """About how many values are read before they are worked on."""
+_REREAD = 64
+_REMEDY = (
+    "Draw from the global generator of torch, NumPy or Python, or from one that __init__ makes. "
+    "Those are seeded secretly for each read"
+)
+_OWN_SEED = (
+    "it makes or seeds a random generator as it is read. Such draws can follow a record's "
+    f"position, so that removing one record changes all later ones. {_REMEDY}"
+)
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +100,12 @@ class LazyRecords:
         """The same records, with a further change to each."""
         return replace(self, change=lambda *record: change(*self.change(*record)))
 
+    def find_generators(self, rows: Any = slice(None)) -> None:
+        """Search these records' sources again, since a callback may have given them new ones."""
+        for source in np.unique(self.places[rows, 0]).tolist():
+            if not isinstance(self.sources[source], Columns):
+                self.generators[source][:] = held_generators(self.sources[source])
+
     def read(self, row: int, secret: bool = True) -> Record | None:
         """One record, or None if reading it fails, which only its holder is told.
 
@@ -99,7 +113,9 @@ class LazyRecords:
         """
         source, index = self.places[row].tolist()
         try:
-            record = as_record(_item(self.sources[source], index, self.generators[source], secret))
+            record = as_record(
+                _item(self.sources[source], index, self.generators[source], secret, secret)
+            )
             if form(record, 1) != form(self.like, 1):
                 raise DataError("its form differs from the other records'")
             return self.change(*record)
@@ -113,6 +129,7 @@ class LazyRecords:
 
     def batches(self, secret: bool = True) -> Iterator[tuple[list[int], Any, Tensor]]:
         """Positions, inputs and targets of records of one shape, until all have been read."""
+        self.find_generators()
         records = ((row, self.read(row, secret)) for row in range(len(self)))
         for group in alike((row, [record]) for row, record in records if record):
             yield [row for row, _ in group], *stacked([own[0] for _, own in group])
@@ -129,7 +146,9 @@ class LazyRecords:
         return torch.stack([target for _, target in records])
 
 
-def scanned(sources: Mapping[str, Any]) -> tuple[LazyRecords, list[list[Any]], int]:
+def scanned(
+    sources: Mapping[str, Any], private: bool = True
+) -> tuple[LazyRecords, list[list[Any]], int]:
     """Read each holder's records once, and check that they differ at most in length.
 
     Returns them, with each holder's person ids and the number of records that are not finite.
@@ -138,12 +157,12 @@ def scanned(sources: Mapping[str, Any]) -> tuple[LazyRecords, list[list[Any]], i
     places = np.column_stack(
         [np.repeat(np.arange(len(sizes)), sizes), np.concatenate(list(map(np.arange, sizes)))]
     )
-    held = [[] if isinstance(s, Columns) else held_generators(s) for s in sources.values()]
+    held = list(map(_generators, sources.values()))
     hashes, spans = np.empty((len(places), 2), np.uint64), []
     persons: list[list[Any]] = [[] for _ in sizes]
     for row, (holder, index) in enumerate(progress(places.tolist(), "Reading the records")):
         try:
-            item = _item(sources[owners[holder]], index, held[holder], secret=False)
+            item = _item(sources[owners[holder]], index, held[holder], False, private)
             record = as_record(item)
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
@@ -156,46 +175,69 @@ def scanned(sources: Mapping[str, Any]) -> tuple[LazyRecords, list[list[Any]], i
                 f"{_described(like)}. Records may differ only in the length of their first axis"
             )
         persons[holder] += () if isinstance(item, Mapping) else item[2:]
-        arrays = [part.numpy() for part in (*parts_of(record[0]), record[1])]
-        contents = [b"%d " % array.size + array.tobytes() for array in arrays]
-        hashes[row] = [xxh3_64(b"".join(c)).intdigest() for c in (contents[:-1], contents[-1:])]
+        hashes[row] = _hashes(arrays := _arrays(record))
         spans.append([(a.size, a.min(initial=0), a.max(initial=0)) for a in arrays])
     table = np.array(spans, np.float64)
     faulty = int((~np.isfinite(table)).any((1, 2)).sum())
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
     extremes = np.isin(np.arange(len(table)), [table.argmin(0), table.argmax(0)])
     records = LazyRecords(list(sources.values()), held, places, hashes, like, ragged, extremes)
+    if private:
+        _check_repeatable(records, owners)
     return records, persons, faulty
 
 
-def _item(source: Any, index: int, generators: list[Any], secret: bool) -> Any:
-    """Read with every generator seeded for this record alone, and then put the global ones back.
-
-    Whatever a Dataset draws or seeds for one record, the draws of the others stay as they were.
-    """
+def _item(source: Any, index: int, generators: list[Any], secret: bool, private: bool) -> Any:
+    """Read with every generator seeded for this record alone, and then put the global ones back."""
     if isinstance(source, Columns):
         return source[index]
-    with _seeded(generators, secret_rng() if secret else np.random.default_rng(0)):
-        return source[index]
+    with seeded(generators, secret_rng() if secret else np.random.default_rng(0)) as watch:
+        item = source[index]
+    if private and watch.seeded:
+        raise DataError(_OWN_SEED)
+    return item
 
 
-def listed(source: Iterable[Any]) -> list[Any]:
+def _generators(source: Any) -> list[Any]:
+    """The generators that a source holds, with any that it makes when it is first read."""
+    if isinstance(source, Columns) or not len(source):
+        return []
+    generators = held_generators(source)
+    with seeded(generators, np.random.default_rng(0)) as watch, suppress(Exception):
+        source[0]  # The scan reports a failure.
+    return held_generators(source) if watch.seeded else generators
+
+
+def _check_repeatable(records: LazyRecords, owners: list[str]) -> None:
+    """Refuse a source whose items change under the same seeds, by state that was not found."""
+    for holder, source in enumerate(records.sources):
+        start, stop = records.places[:, 0].searchsorted([holder, holder + 1])
+        count = 0 if isinstance(source, Columns) else max(2, _REREAD // len(owners))
+        for row in np.unique(np.linspace(start, stop - 1, min(count, stop - start), dtype=int)):
+            if _hashes(_arrays(records.read(row, secret=False))) != records.hashes[row].tolist():
+                raise DataError(
+                    f"record {row - start} of {owners[holder]} changes between two reads with the "
+                    "same seeds. It depends on earlier reads, or on a generator that cannot be "
+                    f"seeded secretly, so one record could change others. {_REMEDY}"
+                )
+
+
+def _arrays(record: Any) -> list[np.ndarray]:
+    return [part.numpy() for part in (*parts_of(record[0]), record[1])]
+
+
+def _hashes(arrays: list[np.ndarray]) -> list[int]:
+    contents = [b"%d " % array.size + array.tobytes() for array in arrays]
+    return [xxh3_64(b"".join(c)).intdigest() for c in (contents[:-1], contents[-1:])]
+
+
+def listed(source: Iterable[Any], owner: str, private: bool) -> list[Any]:
     """All the items of a stream. Its draws follow each item's position, so they must be secret."""
-    with _seeded(held_generators(source), np.random.default_rng()):
-        return list(source)
-
-
-@contextmanager
-def _seeded(generators: list[Any], rng: np.random.Generator) -> Iterator[None]:
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()  # noqa: NPY002
-    random.seed(rng.bytes(32))
-    reseed([torch.default_generator, np.random, *generators], rng)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])  # noqa: NPY002
+    with seeded(held_generators(source), np.random.default_rng()) as watch:
+        items = list(source)
+    if private and watch.seeded:
+        raise DataError(f"{owner} is unusable: {_OWN_SEED}")
+    return items
 
 
 def as_record(item: Any) -> Record:

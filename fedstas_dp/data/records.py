@@ -198,8 +198,7 @@ def from_clients(
         records = Records(inputs, targets, offsets_of(sizes))
     shape = inputs.shape[1:]
     if isinstance(inputs, LazyRecords):
-        record, targets = inputs.like
-        shape = record.shape if isinstance(record, Tensor) and 0 not in inputs.ragged else ()
+        shape, targets = (), inputs.like[1]  # Their lengths may be private.
     task: Task = "regression" if targets.is_floating_point() else "classification"
     unprotected = (_AS_GIVEN, *["The evaluation data is taken as public."] * bool(held))
     frames = (p[0] for p in given.values() if not _is_lazy(p) and p and hasattr(p[0], "columns"))
@@ -254,7 +253,7 @@ def _lazily(given: dict[str, Any], owners: list[str]) -> Gathered:
     if test is not None:
         if not len(test):
             raise DataError("the test set is empty")
-        public, public_ids, faulty = scanned({_TEST: test})
+        public, public_ids, faulty = scanned({_TEST: test}, private=False)
         if form(public.like, 1) != form(records.like, 1):
             raise DataError("the test set's records differ in form from the clients'")
         _check_finite(faulty, len(public), "test")
@@ -271,7 +270,7 @@ def _parts(source: Any, owner: str) -> Any:
             f"{owner} is a DataLoader. Pass its dataset, since a run draws its own batches"
         )
     if isinstance(source, IterableDataset):  # It cannot be read by position.
-        return Subset(items := listed(source), range(len(items)))  # type: ignore[arg-type]
+        return Subset(items := listed(source, owner, owner != _TEST), range(len(items)))  # type: ignore[arg-type]
     if isinstance(source, Dataset):
         tensors = _stored_tensors(source)
         return tensors if len(tensors) in (2, 3) else source

@@ -1,13 +1,12 @@
-"""The state that a user's model, loss or Dataset could carry from one record to the next."""
+"""Runs a user's model, loss or statistic so that nothing carries from one record to the next."""
 
-import dis
-import random
-from collections import deque
-from collections.abc import Iterator
-from enum import Enum
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from logging import Logger
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from operator import is_
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,126 +14,274 @@ import torch
 from torch import Tensor, nn
 from torch._C._functorch import maybe_current_level
 
+from fedstas_dp.data import generators as draws
+from fedstas_dp.data.reach import (
+    CODE,
+    CONTAINERS,
+    held,
+    home,
+    is_users,
+    named,
+    names,
+    reached,
+    slots,
+)
 from fedstas_dp.errors import ModelError
 
-# In torch's saved CPU state, the Mersenne Twister's 32-bit words take 8 bytes each from byte 24.
-_FIRST_BYTE, WORDS = 24, 624
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_OPAQUE = (Tensor, np.ndarray, type, ModuleType, Logger, Enum, *_GENERATORS)
-_LIBRARIES = {"builtins", "typing", "numpy", "torch", "transformers", "peft", "fedstas_dp"}
-_MOST_ITEMS = 10_000  # a longer container is taken to hold data
+_MISSING = object()
+_MOST_VALUES = 1 << 20  # a larger tensor outside the copy is not cloned for each record
+_VALUES = type(None), int, float, str, Tensor, np.ndarray
+_GLOBAL_HOOKS = [
+    vars(nn.modules.module)[f"_global_{kind}_hooks"]
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+Place = tuple[Any, str]
+"""A dictionary and a key in it, or any other object and one of its attributes."""
 
 
-class State:
-    """The attributes, buffers and containers in a private copy of an object, as they are now."""
+class Isolated:
+    """Calls a private copy of the user's code, on one record or under vmap.
 
-    def __init__(self, root: Any) -> None:
-        self.generators = held_generators(root)
-        containers = (c for c in _inside(root) if isinstance(c, dict | list | set | deque))
-        self._saved = [(c, list(c.items() if isinstance(c, dict) else c)) for c in containers]
+    The copy starts each call as it is now. Whatever else its code leads to, such as a global
+    dictionary or a class attribute, is put back after the call. Each draw is secret and belongs to
+    one record, or else the call raises.
 
-    def restore(self) -> None:
-        """Undo what earlier records did, and seed each held generator from torch's secret one."""
-        if self.generators:
-            if maybe_current_level() is not None:  # Under vmap, records would share their draws.
-                raise ModelError("it holds a random generator of its own.")
-            reseed(self.generators, secret_rng())
-        for container, items in self._saved:
-            if not (container or items):  # Most are a layer's empty tables of hooks.
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                container.update([(key, _fresh(value)) for key, value in items])
-            else:
-                refill = container.update if isinstance(container, set) else container.extend
-                refill(map(_fresh, items))
+    Args:
+        apart: The ids of objects that it holds, but that belong to another copy.
 
+    Attributes:
+        generators: The random generators of its own, which vmap cannot run.
+        runs_own_code: Whether it runs anything but stock layers and losses.
+    """
 
-def _fresh(value: Any) -> Any:
-    if type(value) is Tensor:
-        return value.clone()
-    return value.copy() if type(value) is np.ndarray else value
+    def __init__(self, function: Any, apart: Collection[int] = ()) -> None:
+        self._function, self.forward = function, getattr(function, "forward", function)
+        inside = reached(function, lambda value: [p for p in held(value) if id(p) not in apart])
+        self._parts = {id(value): value for value in inside}
+        self._inside = False
+        self._survey()
+        layers = [
+            m for m in self._parts.values() if isinstance(m, nn.Module) and self.runs_own_code
+        ]
+        own = {id(part): part for part in (*self._parts.values(), *map(vars, layers))}
+        self._own = [(c, _items(c)) for c in own.values() if isinstance(c, CONTAINERS)]
 
+    def _survey(self) -> None:
+        """Find what the code leads to outside the copy."""
+        roots = self._function, *(hook for hooks in _GLOBAL_HOOKS for hook in hooks.values())
+        found = list(reached(roots, named))
+        self.generators = draws.generators_among(found)
+        self.runs_own_code = bool(self.generators) or any(map(_is_users_code, found))
+        outside = list(_outside(roots, self._parts)) if self.runs_own_code else []
+        layers = (m for m in outside if isinstance(m, nn.Module))
+        outside = [part for part in (*outside, *map(vars, layers)) if id(part) not in self._parts]
+        mine = {id(vars(m)) for m in self._parts.values() if isinstance(m, nn.Module)}
+        self._containers = list(
+            {id(c): c for c in outside if isinstance(c, CONTAINERS) and id(c) not in mine}.values()
+        )
+        self._places, self._stored = _places([*outside, *self._parts.values()])
+        code = (value for value in (*outside, *self._parts.values()) if isinstance(value, CODE))
+        self._code = list(filter(is_users, code))
+        self._surveyed = self._outline()
 
-def held_generators(root: Any) -> list[Any]:
-    """The random generators in an object, or in the closures and globals that its code names."""
-    found = (value for value in _inside(root, code=True) if isinstance(value, _GENERATORS))
-    return [
-        g
-        for g in found
-        if not isinstance(g, random.SystemRandom) and g is not torch.default_generator
-    ]
+    def _outline(self) -> list[Any]:
+        """What changes when other code, such as a callback, gives the user's code new objects."""
+        values = [_get(*place) for place in self._places]
+        values += (item for container in self._containers for item in _items(container))
+        objects = (value for value in values if not isinstance(value, _VALUES))
+        return [*map(id, objects), *(len(vars(owner)) for owner in self._code)]
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.record():
+            return self._function(*args, **kwargs)
 
-def secret_rng() -> np.random.Generator:
-    """A new generator, seeded from torch's, which a site seeds secretly for each release."""
-    return np.random.default_rng(torch.randint(1 << 62, (4,)).tolist())
+    def reset(self) -> dict[int, Any]:
+        """Undo what earlier calls did to the copy. Returns its arrays' new clones, by id."""
+        clones: dict[int, Any] = {}
+        for container, items in self._own:
+            if container or items:  # Most are a layer's empty tables of hooks.
+                _refill(container, [_cloned(item, clones, None) for item in items])
+        return clones
 
+    @contextmanager
+    def record(self) -> Iterator[None]:
+        """Make all the calls inside, and their backward pass, count as one call."""
+        if self._inside:
+            yield
+            return
+        with ExitStack() as stack:
+            clones = self.reset()
+            if self.runs_own_code:
+                if self._containers or self._places or self._outline() != self._surveyed:
+                    stack.enter_context(draws.GLOBALS)
+                    if self._outline() != self._surveyed:
+                        self._survey()
+                    stack.enter_context(self._set_aside(clones))
+                stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
+                stack.enter_context(self._secret_draws())
+            self._inside = True
+            stack.callback(setattr, self, "_inside", False)
+            yield
 
-def reseed(generators: list[Any], rng: np.random.Generator) -> None:
-    for generator in generators:
-        words = rng.integers(1 << 32, size=WORDS, dtype=np.uint32)
-        if isinstance(generator, torch.Generator):
-            fill_generator(generator, words)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(words[:8]).state
-        else:
-            generator.seed(
-                words[:8].tobytes() if isinstance(generator, random.Random) else words[:8]
+    def _drop_added(self, sizes: list[int]) -> None:
+        """Remove the attributes that the call added to a function, class or Python module."""
+        for owner, size in zip(self._code, sizes, strict=True):
+            for name in list(vars(owner))[size:] if len(vars(owner)) > size else ():
+                if name in self._stored:
+                    _set(owner, name, _MISSING)
+
+    @contextmanager
+    def _set_aside(self, clones: dict[int, Any]) -> Iterator[None]:
+        large: list[tuple[Tensor, int]] = []
+        contents = [(container, _items(container)) for container in self._containers]
+        values = [(place, _get(*place)) for place in self._places]
+        try:
+            for container, items in contents:
+                _refill(container, [_cloned(item, clones, large) for item in items])
+            for place, value in values:
+                _set(*place, _cloned(value, clones, large))
+            yield
+        finally:
+            for container, items in contents:
+                _refill(container, items)
+            for place, value in values:
+                _set(*place, value)
+        if any(tensor._version != version for tensor, version in large):
+            raise ModelError("it changes a large tensor in a closure or a global variable.")
+
+    @contextmanager
+    def _secret_draws(self) -> Iterator[None]:
+        batched, default = maybe_current_level() is not None, torch.default_generator
+        if batched and self.generators:
+            raise ModelError(_OWN_GENERATOR)
+        if self.generators or not draws.is_filled(default):
+            draws.renew_seeds(*self.generators)
+        own, others = default.get_state(), draws.other_states()
+        watch = draws.SeedWatch(self.generators)
+        try:
+            with watch:
+                yield
+        finally:
+            if watch.seeded:  # The next record must not go on from a known seed.
+                default.set_state(own)
+                draws.renew_seeds()
+            if drew := draws.other_states() != others:
+                draws.set_other_states(others)
+        if drew:
+            raise ModelError(
+                "it draws from Python's or NumPy's global random generator, whose seed may be "
+                "known. Draw from torch's, as in torch.rand, which is seeded secretly."
             )
+        if batched and watch.seeded:
+            raise ModelError(_OWN_GENERATOR)
 
 
-def fill_generator(generator: torch.Generator, words: np.ndarray) -> None:
-    """Set a generator's whole state, since on the CPU `manual_seed` keeps only 32 bits."""
-    generator.manual_seed(0 if generator.device.type == "cpu" else int(words.view(np.uint64)[0]))
-    if generator.device.type == "cpu":
-        state = generator.get_state()
-        state.numpy()[_FIRST_BYTE : _FIRST_BYTE + 8 * WORDS].view(np.uint64)[:] = words
-        generator.set_state(state)
+_OWN_GENERATOR = "it seeds or holds a random generator of its own. Draw from torch's global one."
 
 
-def _inside(root: Any, code: bool = False) -> Iterator[Any]:
-    """Each object that `root` leads to. Without `code`, a deep copy shares none of them."""
-    seen, waiting = {}, [root]
-    while waiting:
-        if id(value := waiting.pop()) not in seen:
-            seen[id(value)] = value
-            yield value
-            waiting += () if isinstance(value, _OPAQUE) else _children(value, code)
+def _is_users_code(value: Any) -> bool:
+    return isinstance(value, FunctionType | type) and is_users(value)
 
 
-def _children(value: Any, code: bool) -> list[Any]:
-    if isinstance(value, dict | list | tuple | set | deque):
-        items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(items) <= _MOST_ITEMS else []
-    if isinstance(value, MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType):
-        return _named_by(value) if code and _is_users(value) else []
-    if isinstance(value, nn.Module) and _runs_only_torch(value):
-        return [*value.children(), *([value._buffers] if value._buffers else [])]
-    kinds = filter(_is_users, type(value).__mro__ if code else ())
-    members = [m for kind in kinds for name, m in vars(kind).items() if name != "__init__"]
-    methods = [m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in members]
-    return [*methods, vars(value)] if type(value).__dictoffset__ else methods
+def _outside(root: Any, own: dict[int, Any]) -> Iterator[Any]:
+    """What the user's own code leads to. An installed library's caches and queues are its own."""
+    definitions = (v if isinstance(v, FunctionType | type) else type(v) for v in own.values())
+    packages = {home(definition).partition(".")[0] for definition in definitions}
+
+    def is_library(value: Any) -> bool:
+        if isinstance(value, (*CONTAINERS, tuple, nn.Module, partial, MethodType, *_PLAIN)):
+            return False
+        definition = value if isinstance(value, CODE) else type(value)
+        if not is_users(definition):
+            return not isinstance(value, FunctionType) and type(value).__name__ != "Namespace"
+        path = getattr(sys.modules.get(name := home(definition)), "__file__", None) or ""
+        return "-packages" in path and name.partition(".")[0] not in packages
+
+    def edges(value: Any) -> list[Any]:
+        return [part for part in named(value) if id(part) in own or not is_library(part)]
+
+    return reached(root, edges)
 
 
-def _runs_only_torch(layer: nn.Module) -> bool:
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    return type(layer).__module__.startswith("torch.nn.") and not hooked
+_PLAIN = SimpleNamespace, property, staticmethod, classmethod
 
 
-def _is_users(definition: Any) -> bool:
-    return (definition.__module__ or "").partition(".")[0] not in _LIBRARIES
+def _places(found: list[Any]) -> tuple[list[Place], set[str]]:
+    """The variables that the code assigns or that hold arrays, and all the names it assigns."""
+    functions = [f for f in found if isinstance(f, FunctionType) and is_users(f)]
+    stored = set[str]().union(*(names(f.__code__).stored for f in functions))
+    used = set[str]().union(*(names(f.__code__).used for f in functions))
+    places: list[Place] = []
+
+    def add(owner: Any, key: str, assigned: bool) -> None:
+        if assigned or _has_arrays(_get(owner, key)):
+            places.append((owner, key))
+
+    for function in functions:
+        own = names(function.__code__)
+        for name in own.globals:
+            add(function.__globals__, name, name in own.stored)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            add(cell, "cell_contents", name in own.stored)
+        add(function, "__defaults__", False)
+    for value in found:
+        if isinstance(value, CODE):
+            for owner in filter(is_users, getattr(value, "__mro__", [value])):
+                for name in used.intersection(vars(owner)):
+                    add(owner, name, name in stored)
+        else:
+            places += [(value, name) for name in slots(type(value))]
+    return list({(id(owner), key): (owner, key) for owner, key in places}.values()), stored
 
 
-def _named_by(function: FunctionType) -> list[Any]:
-    codes, found = [function.__code__], [function.__defaults__, function.__kwdefaults__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-        names = (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
-        found += map(function.__globals__.get, names)
-    cells = (cell for cell in function.__closure__ or () if cell != CellType())
-    return found + [cell.cell_contents for cell in cells]
+def _get(owner: Any, key: str) -> Any:
+    with suppress(ValueError):  # An empty cell.
+        return owner.get(key, _MISSING) if type(owner) is dict else getattr(owner, key, _MISSING)
+    return _MISSING
+
+
+def _set(owner: Any, key: str, value: Any) -> None:
+    if _get(owner, key) is value:
+        return
+    put: Callable[..., None] = dict.__setitem__ if type(owner) is dict else setattr
+    drop: Callable[..., None] = dict.__delitem__ if type(owner) is dict else delattr
+    drop(owner, key) if value is _MISSING else put(owner, key, value)
+
+
+def _items(container: Any) -> list[Any]:
+    """A container's contents. For a dictionary, its keys and then its values."""
+    return [*container, *dict.values(container)] if isinstance(container, dict) else [*container]
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items(container)
+    if len(now) == len(items) and all(map(is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _has_arrays(value: Any) -> bool:
+    kind = type(value)
+    return kind is Tensor or kind is np.ndarray or (kind is tuple and any(map(_has_arrays, value)))
+
+
+def _cloned(value: Any, clones: dict[int, Any], large: list[Any] | None) -> Any:
+    """A value with clones for its arrays. `large`, if given, takes those that are too large."""
+    if not _has_arrays(value):
+        return value
+    if type(value) is tuple:
+        return tuple(_cloned(part, clones, large) for part in value)
+    if large is not None and math.prod(value.shape) > _MOST_VALUES:
+        large += [(value, value._version)] if type(value) is Tensor else []
+        return value
+    if id(value) not in clones:
+        clones[id(value)] = value.clone() if type(value) is Tensor else value.copy()
+    return clones[id(value)]

@@ -182,6 +182,8 @@ def _prepare(
     resolved = Plugins.resolve(config, *(None if isinstance(p, str) else p for p in plugins))
     units: dict[str, Any] = {"unit": config.unit, "sites_per_person": config.person_sites}
     if isinstance(clients, FederatedData):
+        if test is not None:
+            raise ConfigError("loaded data has its own test set; give `test` to `from_clients`")
         data = clients
         data.check_unit(**units)
     elif clients is not None:

@@ -230,11 +230,13 @@ def test_augmentation_is_fresh_and_leaves_the_callers_generators_alone():
 
 def test_what_a_record_draws_or_seeds_does_not_reach_the_next():
     def item(row):
-        if row == 1:
+        if row in seeding:
             torch.manual_seed(1), random.seed(1), np.random.seed(1)  # noqa: NPY002
         return augmented(row)
 
+    seeding = set()
     records = from_clients([Items(item)]).records.inputs
+    seeding.add(1)
 
     def after(row):
         torch.manual_seed(0)
@@ -255,10 +257,11 @@ def test_a_record_that_stops_being_readable_contributes_zero(caplog):
 
 
 def test_views_are_averaged_before_they_are_clipped():
-    signs = iter([1, -1] * 99)
+    signs = [1] * 99
     module = nn.Linear(1, 1, bias=False)
-    client = Items(lambda _: (torch.tensor([0.5 + next(signs)]), 0.0), count=2)
+    client = Items(lambda _: (torch.tensor([0.5 + signs.pop()]), 0.0), count=2)
     task, records = prepared(module, client, lambda out, _: out.sum(1), **{"training.views": 2})
+    signs[:] = [1, -1] * 4
     assert float(sums(task, records, [0, 1], clip=1.0)) == pytest.approx(1.0)
     assert float(sums(task, records, [0, 1], clip=0.1)) == pytest.approx(0.2, rel=1e-3)
 

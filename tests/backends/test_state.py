@@ -10,8 +10,6 @@ from torch.utils.data import Dataset
 
 import fedstas_dp
 from fedstas_dp.data.records import from_clients
-from fedstas_dp.errors import ModelError
-from fedstas_dp.models import cross_entropy
 
 KINDS = pytest.mark.parametrize("kind", ["auto", "reference"])
 GLOBAL_RNG = np.random.default_rng(0)
@@ -71,17 +69,6 @@ def test_a_models_attribute_does_not_reach_the_next_record(case_of, net, kind):
     backend, weights = case.backend(kind), case.weights(None)
     alone = sum(case.sums(backend, weights, [row], [1], 1.0) for row in range(20)[::-1])
     assert torch.allclose(case.sums(backend, weights, range(20), [20], 1.0), alone, atol=1e-5)
-
-
-def test_a_loss_with_state_in_its_closure_is_refused(case_of):
-    scale = torch.ones(())
-
-    def loss(outputs, targets):
-        scale.mul_(1.0001)
-        return cross_entropy(outputs, targets) / scale.clone()
-
-    with pytest.raises(ModelError, match="keeps state"):
-        case_of(nn.Linear(6, 3), (6,), loss).backend()
 
 
 DRAWS = {

@@ -18,7 +18,7 @@ from fedstas_dp.backends.fast.tape import Tape
 from fedstas_dp.backends.flat import FlatModel, Slot, copy_module
 from fedstas_dp.backends.separate import NO_BATCHING_RULE
 from fedstas_dp.data.fields import each, parts_of
-from fedstas_dp.data.state import State
+from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ModelError
 
 Data = tuple[Tensor, Tensor]
@@ -57,9 +57,7 @@ class FastBackend(Backend):
         """This thread's copy, in the state in which it came. Parameters are not copied."""
         if not hasattr(self._threads, "module"):
             shared = (*self._module.parameters(), *self._module.buffers())
-            self._threads.module = copy_module(self._module, shared)
-            self._threads.state = State(self._threads.module)
-        self._threads.state.restore()
+            self._threads.module = Isolated(copy_module(self._module, shared))
         return self._threads.module
 
     def _outputs(self, weights: Tensor, inputs: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """A statistic of the set-up phase, which may be the user's own."""
 
-import copy
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,8 @@ from fedstas_dp.client.contributions import histograms, vectors
 from fedstas_dp.client.releases.base import Release
 from fedstas_dp.client.task import Task
 from fedstas_dp.data.fields import as_given, parts_of
-from fedstas_dp.data.state import State
+from fedstas_dp.data.reach import copied
+from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.protocol.input_statistics import input_statistics
 from fedstas_dp.protocol.requests import StatisticRequest
@@ -27,13 +26,11 @@ class StatisticRelease(Release[StatisticRequest]):
         if (statistic := offered.get(self.request.channel)) is None:
             raise ValueError(f"this site has no release named {self.request.channel!r}")
         left, right = (*statistic_shape(statistic, self.task), 0)[:2]
-        statistic = copy.deepcopy(statistic)
-        state = State(statistic)
+        contribution = Isolated(copied(statistic.contribution))
         values = left if statistic.bins else left + right
 
         def one_record(inputs: Tensor, target: Tensor) -> Tensor:
-            state.restore()
-            parts = _parts(statistic.contribution(as_given(inputs), target))
+            parts = _parts(contribution(as_given(inputs), target))
             return torch.cat([part.flatten().float() for part in parts]).reshape(values)
 
         self.width = left * max(right, 1)
