@@ -102,6 +102,11 @@ class FlatModel:
                     f"Parameter {name!r} is lazy and has no shape yet. Call the model once on "
                     "synthetic input, or give the layer its sizes."
                 )
+            if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                raise ModelError(
+                    f"Parameter {name!r} has a gradient hook, which a run would not call. To mask "
+                    "or scale its gradient, do so to the parameter in `forward`."
+                )
             if parameter.is_complex() or not _is_finite(parameter.detach()):
                 raise ModelError(f"Parameter {name!r} must hold finite real numbers.")
         self.device, self.original = torch.device(device), module
@@ -228,7 +233,10 @@ class FlatModel:
         """The outputs in training mode, with each record computed alone."""
         self.load_private(weights)
         parts = self._in_parts(lambda part: by_record(self.record_outputs, part), inputs)
-        return torch.cat(list(parts))
+        try:
+            return torch.cat(list(parts))
+        finally:
+            self.private_state.reset()  # Or a loss that names the model could read the last record.
 
     def _in_parts(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Iterator[Tensor]:
         rows = max(1, self.pass_values // max(1, inputs[:1].numel()))
@@ -248,7 +256,7 @@ class FlatModel:
         with torch.no_grad():
             for parameter, value in (*self._loaded, *self._frozen):
                 parameter.copy_(value)
-        return call(self.private_state, record[None])[0]
+        return call(cast(nn.Module, self.private_state), record[None])[0]
 
     def record_loss(self, outputs: Tensor, target: Tensor, public: bool = False) -> Tensor:
         """One record's loss, from a batch that holds it alone and with nothing carried over."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedstas_dp.backends.base import LARGEST_SQUARE, Backend, Indices, clipped
 from fedstas_dp.data.fields import parts_of
+from fedstas_dp.data.state import KnownDrawError
 
 
 class ReferenceBackend(Backend):
@@ -51,6 +52,12 @@ class ReferenceBackend(Backend):
 
     def gradient(self, record: Tensor, target: Tensor) -> tuple[float, Tensor]:
         """One record's loss and float64 gradient, at the weights that were loaded last."""
+        try:
+            return self._gradient(record, target)
+        except KnownDrawError:  # Once could be an import, or another thread.
+            return self._gradient(record, target)
+
+    def _gradient(self, record: Tensor, target: Tensor) -> tuple[float, Tensor]:
         model = self._model
         with torch.enable_grad(), model.private_state.record():
             loss = model.record_loss(model.record_outputs(record.clone()), target.clone())

@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fedstas_dp.data.reach import GENERATORS, named, reached
+from fedstas_dp.data.reach import GENERATORS, GLOBALS, named, reached
 
 # In torch's saved CPU state, the Mersenne Twister's 32-bit words take 8 bytes each from byte 24.
 _FIRST_BYTE, WORDS = 24, 624
@@ -33,9 +33,6 @@ _COMMON: list[Any] = [
     vars(np.random.mtrand)["_rand"],
 ]
 _, _PYTHON_GLOBAL, _NUMPY_GLOBAL = _COMMON
-
-GLOBALS = threading.RLock()
-"""Held while the user's global variables, or the process's generators, are set aside."""
 
 
 def held_generators(root: Any) -> list[Any]:
@@ -75,7 +72,7 @@ def renew_seeds(*generators: Any) -> None:
     """Seed torch's global generators and these from the CPU's, under vmap or any mode too."""
     with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
         reseed([torch.default_generator, *generators], rng := secret_rng())
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(int(rng.integers(1 << 63)))
 
 
@@ -125,18 +122,18 @@ class SeedWatch(TorchFunctionMode):
                 setattr(_NUMPY, _NUMPY_LOCK, self._new_lock)
                 random.Random.__setattr__ = self._set_attribute  # type: ignore[assignment]
             self._open.append(self)
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
         with self._lock:
             self._open.remove(self)
             if not self._open:
                 setattr(_NUMPY, _NUMPY_LOCK, SeedWatch._numpy_lock)
                 del random.Random.__setattr__
         self.seeded |= not is_filled(torch.default_generator) or any(
-            generator._bit_generator.seed_seq is not _NUMPY_MARK  # type: ignore[attr-defined]
+            generator._bit_generator.seed_seq is not _NUMPY_MARK
             for generator in self._generators
             if isinstance(generator, np.random.RandomState)
         )

@@ -182,8 +182,10 @@ def scanned(
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
     extremes = np.isin(np.arange(len(table)), [table.argmin(0), table.argmax(0)])
     records = LazyRecords(list(sources.values()), held, places, hashes, like, ragged, extremes)
-    if private:
-        _check_repeatable(records, owners)
+    reads = max(2, _REREAD // len(owners))
+    for holder, (owner, source) in enumerate(sources.items()):
+        if private and len(source) and not isinstance(source, Columns):
+            _check_repeatable(source, held[holder], holder, owner, reads)
     return records, persons, faulty
 
 
@@ -208,18 +210,31 @@ def _generators(source: Any) -> list[Any]:
     return held_generators(source) if watch.seeded else generators
 
 
-def _check_repeatable(records: LazyRecords, owners: list[str]) -> None:
-    """Refuse a source whose items change under the same seeds, by state that was not found."""
-    for holder, source in enumerate(records.sources):
-        start, stop = records.places[:, 0].searchsorted([holder, holder + 1])
-        count = 0 if isinstance(source, Columns) else max(2, _REREAD // len(owners))
-        for row in np.unique(np.linspace(start, stop - 1, min(count, stop - start), dtype=int)):
-            if _hashes(_arrays(records.read(row, secret=False))) != records.hashes[row].tolist():
-                raise DataError(
-                    f"record {row - start} of {owners[holder]} changes between two reads with the "
-                    "same seeds. It depends on earlier reads, or on a generator that cannot be "
-                    f"seeded secretly, so one record could change others. {_REMEDY}"
-                )
+def _check_repeatable(
+    source: Any, generators: list[Any], holder: int, owner: str, reads: int
+) -> None:
+    """Refuse a source whose items, under the same seeds, follow the order of the reads."""
+
+    def read(turn: int) -> list[int] | None:
+        hashes = None
+        with (
+            seeded(generators, np.random.default_rng((turn, holder))) as watch,
+            suppress(Exception),
+        ):
+            hashes = _hashes(_arrays(as_record(source[indices[turn]])))
+        if watch.seeded:
+            raise DataError(f"record {indices[turn]} of {owner} is unusable: {_OWN_SEED}")
+        return hashes
+
+    indices = np.linspace(0, len(source) - 1, reads, dtype=int).tolist()
+    first = list(map(read, range(reads)))
+    for turn in reversed(range(reads)):
+        if read(turn) != first[turn]:
+            raise DataError(
+                f"record {indices[turn]} of {owner} changes between two reads with the same "
+                "seeds. It depends on earlier reads, or on a generator that cannot be seeded "
+                f"secretly, so one record could change others. {_REMEDY}"
+            )
 
 
 def _arrays(record: Any) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ import dis
 import gc
 import random
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum
@@ -27,6 +28,9 @@ CODE = (FunctionType, type, ModuleType)
 _LIBRARIES = {"numpy", "torch", "transformers", "peft", "fedstas_dp", *sys.stdlib_module_names}
 _LIBRARIES |= {"PIL", "h5py", "matplotlib", "pandas", "polars", "pyarrow", "scipy", "sklearn"}
 _MOST_ITEMS = 10_000  # a longer container is taken to hold data
+
+GLOBALS = threading.RLock()
+"""Held while the user's global variables, or the process's generators, are set aside."""
 
 Edges = Callable[[Any], Iterable[Any]]
 
@@ -68,7 +72,6 @@ def _is_data(items: Collection[Any]) -> bool:
     return (set(map(type, chain.from_iterable(items))) if kinds == {tuple} else kinds) <= _SCALARS
 
 
-@lru_cache(maxsize=1024)
 def slots(owner: type) -> list[str]:
     """The attributes that a class of the user's keeps outside a dictionary."""
     kinds = (kind for kind in owner.__mro__ if "__slots__" in vars(kind) and is_users(kind))
@@ -165,13 +168,24 @@ def _wraps(value: Any) -> bool:
     return bound or isinstance(value, property | staticmethod | classmethod | Iterator)
 
 
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, (*CODE, Logger, Enum)):
+        return False
+    stores = isinstance(value, (*CONTAINERS, *GENERATORS, np.ndarray))
+    return stores or bool(type(value).__dictoffset__ or slots(type(value)))
+
+
 def copied(root: Any, memo: dict[int, Any] | None = None) -> Any:
     """A deep copy whose functions use the copy wherever they used the original.
 
     `copy.deepcopy` shares functions, so a copy's hooks and lambdas would still read and write the
     original. `memo` gives stand-ins for objects, by id.
     """
-    memo = {} if memo is None else memo
+    with GLOBALS:
+        return _copied(root, {} if memo is None else memo)
+
+
+def _copied(root: Any, memo: dict[int, Any]) -> Any:
     given = set(memo)
     own = list(reached(root, lambda value: () if id(value) in given else held(value)))
     if not any(isinstance(value, FunctionType) and is_users(value) for value in own):
@@ -186,7 +200,7 @@ def copied(root: Any, memo: dict[int, Any] | None = None) -> Any:
         return parts
 
     found = list(reached(root, edges))
-    moved = [value for value in own if not isinstance(value, (*CODE, tuple, Logger, Enum))]
+    moved = [value for value in own if _is_mutable(value)]
     moved += [value for value in found if memo.get(id(value), value) is not value]
     leading = {id(value) for value in moved}
     for value in moved:

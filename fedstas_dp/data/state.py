@@ -18,6 +18,7 @@ from fedstas_dp.data import generators as draws
 from fedstas_dp.data.reach import (
     CODE,
     CONTAINERS,
+    GLOBALS,
     held,
     home,
     is_users,
@@ -40,6 +41,10 @@ Place = tuple[Any, str]
 """A dictionary and a key in it, or any other object and one of its attributes."""
 
 
+class KnownDrawError(ModelError):
+    """Python's or NumPy's global generator moved during a call."""
+
+
 class Isolated:
     """Calls a private copy of the user's code, on one record or under vmap.
 
@@ -59,8 +64,11 @@ class Isolated:
         self._function, self.forward = function, getattr(function, "forward", function)
         inside = reached(function, lambda value: [p for p in held(value) if id(p) not in apart])
         self._parts = {id(value): value for value in inside}
+        kinds = {type(m) for m in self._parts.values() if isinstance(m, nn.Module)}
+        self._only_torch = all(kind.__module__.startswith("torch.nn.") for kind in kinds)
         self._inside = False
-        self._survey()
+        with GLOBALS:
+            self._survey()
         layers = [
             m for m in self._parts.values() if isinstance(m, nn.Module) and self.runs_own_code
         ]
@@ -114,12 +122,14 @@ class Isolated:
             clones = self.reset()
             if self.runs_own_code:
                 if self._containers or self._places or self._outline() != self._surveyed:
-                    stack.enter_context(draws.GLOBALS)
+                    stack.enter_context(GLOBALS)
                     if self._outline() != self._surveyed:
                         self._survey()
                     stack.enter_context(self._set_aside(clones))
                 stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
                 stack.enter_context(self._secret_draws())
+            if self.runs_own_code or not self._only_torch:
+                stack.enter_context(_no_known_draws())
             self._inside = True
             stack.callback(setattr, self, "_inside", False)
             yield
@@ -157,7 +167,7 @@ class Isolated:
             raise ModelError(_OWN_GENERATOR)
         if self.generators or not draws.is_filled(default):
             draws.renew_seeds(*self.generators)
-        own, others = default.get_state(), draws.other_states()
+        own = default.get_state()
         watch = draws.SeedWatch(self.generators)
         try:
             with watch:
@@ -166,15 +176,23 @@ class Isolated:
             if watch.seeded:  # The next record must not go on from a known seed.
                 default.set_state(own)
                 draws.renew_seeds()
-            if drew := draws.other_states() != others:
-                draws.set_other_states(others)
-        if drew:
-            raise ModelError(
-                "it draws from Python's or NumPy's global random generator, whose seed may be "
-                "known. Draw from torch's, as in torch.rand, which is seeded secretly."
-            )
         if batched and watch.seeded:
             raise ModelError(_OWN_GENERATOR)
+
+
+@contextmanager
+def _no_known_draws() -> Iterator[None]:
+    before = draws.other_states()
+    try:
+        yield
+    finally:
+        if drew := draws.other_states() != before:
+            draws.set_other_states(before)
+    if drew:
+        raise KnownDrawError(
+            "it draws from Python's or NumPy's global random generator, whose seed may be known. "
+            "Draw from torch's, as in torch.rand, which is seeded secretly."
+        )
 
 
 _OWN_GENERATOR = "it seeds or holds a random generator of its own. Draw from torch's global one."
@@ -238,6 +256,8 @@ def _places(found: list[Any]) -> tuple[list[Place], set[str]]:
 
 
 def _get(owner: Any, key: str) -> Any:
+    if isinstance(owner, type):
+        return vars(owner).get(key, _MISSING)
     with suppress(ValueError):  # An empty cell.
         return owner.get(key, _MISSING) if type(owner) is dict else getattr(owner, key, _MISSING)
     return _MISSING

@@ -257,7 +257,7 @@ def test_a_record_that_stops_being_readable_contributes_zero(caplog):
 
 
 def test_views_are_averaged_before_they_are_clipped():
-    signs = [1] * 99
+    signs = [1] * 999
     module = nn.Linear(1, 1, bias=False)
     client = Items(lambda _: (torch.tensor([0.5 + signs.pop()]), 0.0), count=2)
     task, records = prepared(module, client, lambda out, _: out.sum(1), **{"training.views": 2})

@@ -14,7 +14,7 @@ import torch
 from numpy.random import default_rng
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 import fedstas_dp
 from fedstas_dp.data.records import from_clients
@@ -243,6 +243,9 @@ def test_a_term_that_would_be_lost_is_refused(case_of, net):
 
     with pytest.raises(ModelError, match="trains a copy"):
         case_of(module, (6,), Penalty()).backend()
+    module.weight.register_hook(torch.zeros_like)
+    with pytest.raises(ModelError, match="gradient hook"):
+        case_of(module, (6,))
 
     def forward(m, x):
         m.extra = (outputs := m.a(x)).square().mean()
@@ -254,6 +257,30 @@ def test_a_term_that_would_be_lost_is_refused(case_of, net):
     holding = functools.partial(lambda m, out, y: F.cross_entropy(out, y) + m.extra, side)
     with pytest.raises(ModelError, match="leaves behind"):
         case_of(side, (6,), holding).backend()
+
+
+def test_a_sketchs_loss_cannot_read_what_another_record_left(case_of, net):
+    def forward(m, x):
+        m.last = float(x.max())
+        return m.a(x)
+
+    def loss(outputs, targets):
+        return outputs.sum(1) * (module.last if targets.max() > 50 else 1)
+
+    module = net(forward, a=nn.Linear(6, 1), last=1.0)
+    case = case_of(module, (6,), loss)
+    found = case.backend().output_gradients(case.weights(None), X[:3], torch.full((3,), 99))
+    assert found.eq(1).all()
+
+
+def test_a_librarys_model_may_not_draw_from_numpy(case_of):
+    names = {"__name__": "transformers.models.masked", "np": np, "nn": nn}
+    exec(
+        "class Masked(nn.Linear):\n def forward(s, x): return x[:, :3] * np.random.rand()",
+        names,
+    )
+    with pytest.raises(ModelError, match="Draw from torch's"):
+        case_of(names["Masked"](6, 3), (6,)).backend()
 
 
 def forked():
@@ -394,6 +421,13 @@ def test_a_dataset_that_remembers_earlier_reads_is_refused():
     count = itertools.count()
     with pytest.raises(DataError, match="changes between two reads"):
         from_clients([Drawn(lambda *_: next(count))])
+
+    def sometimes_mixed(data, row):
+        last, data.rng = data.rng or 0, row
+        return row + last * (random.random() < 0.1)
+
+    with pytest.raises(DataError, match="changes between two reads"):
+        from_clients([Subset(Drawn(sometimes_mixed), range(100))])
 
 
 def sized(input_shape):
