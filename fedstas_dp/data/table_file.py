@@ -126,19 +126,25 @@ class QuoteCheck:
         return cls(origin, len(names), label, set(map(column_key, form.labels)))
 
     def refuse_swallowed(self, first: int, last: int, cells: list[str]) -> None:
-        """Refuse the row on these lines if most of them could be rows of their own."""
-        mark, width = self.origin.delimiter or ",", self.width
-        parts = (cell if re.search("[\r\n]", cell) else cell.replace(mark, "") for cell in cells)
-        opening, *lines = (line.split(mark) for line in re.split("[\r\n]", mark.join(parts)))
-        rows = [self._is_row(fields) for fields in lines if "".join(fields).strip()]
-        if not (self._is_row(opening[:width]) or self._is_row(opening[-width:])):
-            rows.append(False)  # The text after the mark may hold delimiters.
-        if width > 1 and sum(rows) >= self.least and sum(rows) > len(rows) / 2:
+        """Refuse the row on these lines if one of its cells could be several rows."""
+        if self.width > 1 and any(self._holds_rows(cells, k) for k in range(len(cells))):
             raise DataError(
                 f"{self.origin.path}, line {first}: a quotation mark opens a cell that runs on to "
                 f"line {last}, but those lines could be rows of their own. Close or remove the "
                 "mark. If they are one cell's text, list data.labels or save the table as Parquet"
             )
+
+    def _holds_rows(self, cells: list[str], place: int) -> bool:
+        """Whether most lines of this cell, with the cells before and after it, could be rows."""
+        mark, width = self.origin.delimiter or ",", self.width
+        opening, *lines = (line.split(mark) for line in re.split("[\r\n]", cells[place]))
+        if not lines:
+            return False
+        opening, lines[-1] = cells[:place] + opening, lines[-1] + cells[place + 1 :]
+        rows = [self._is_row(fields) for fields in lines if "".join(fields).strip()]
+        if not (self._is_row(opening[:width]) or self._is_row(opening[-width:])):
+            rows.append(False)  # The text after the mark may hold delimiters.
+        return sum(rows) >= self.least and sum(rows) > len(rows) / 2
 
     def _is_row(self, fields: list[str]) -> bool:
         if len(fields) != self.width or self.label is None:

@@ -35,6 +35,12 @@ def test_an_open_quotation_mark_swallows_no_row(tmp_path, mark, place, between, 
         read(path, drop_columns="note", **labels)
 
 
+def test_real_line_breaks_do_not_hide_a_swallowed_row(tmp_path):
+    (path := tmp_path / "t.csv").write_text('x,y,a,b\n0,1,"open,ok\n1,1,5\'10","c\nd\ne"\n')
+    with pytest.raises(DataError, match="line 2: a quotation mark"):
+        read(path, drop_columns="a,b")
+
+
 def test_a_column_name_swallows_no_row(tmp_path):
     (path := tmp_path / "t.csv").write_text('y,x,"size\n0,1,2\n1,2,3"\n0,1,2\n')
     with pytest.raises(DataError, match="line 1: a quotation mark"):
