@@ -20,6 +20,8 @@ FEATURE_NORM = 6.0
 
 _PIXELS_PER_CHUNK = 100_000
 _TINY = 1e-12
+_SPANNING = 0.9  # of the rows or the columns
+_SPREADS, _THINNEST = (0.4, 0.31), 1e-4  # an upright shape's standard deviations, in half sides
 
 
 class _ImageFeatures(nn.Module):
@@ -157,6 +159,7 @@ class Textures(_OrientedMaps):
 
     The patterns are measured against each patch's own contrast, so a faint texture counts as much
     as a strong one. The larger ones are fixed random mixtures of cosine waves, on a coarser grid.
+    A shape on a black background is first put upright.
     """
 
     OUTLINE = 0.05  # The brightness that counts as half inside an object.
@@ -180,7 +183,8 @@ class Textures(_OrientedMaps):
         return [fine, _slopes(planes), _slopes(outline), torch.cat([small, -small], 1).relu_()]
 
     def _transform(self, images: Tensor) -> Tensor:
-        planes = self._planes(images)
+        resized = self._planes(images)
+        planes = _upright(resized.view(len(images), -1, self.SIDE, self.SIDE)).view_as(resized)
         steps = torch.arange(self.LEVELS, device=planes.device)[:, None, None]
         levels = (1 - (planes.abs() * (self.LEVELS - 1) - steps).abs_()).relu_()
         large = self._patches(planes, self._large)
@@ -231,6 +235,36 @@ def build_features(name: str, input_shape: tuple[int, ...], device: str = "cpu")
             f"but each record has shape {tuple(input_shape)}. Use 'none' for other data."
         )
     return _IMAGE_FEATURES[name]()
+
+
+def _upright(images: Tensor) -> Tensor:
+    """Centre, deskew and resize each shape by its moments. The images are square.
+
+    A shape that spans the image may have been cut off, so it stays as it is.
+    """
+    ink = images.abs().sum(1)
+    spans = [(ink.amax(axis) > 0).float().mean(1) > _SPANNING for axis in (1, 2)]
+    moved = (~(spans[0] | spans[1])).nonzero()[:, 0]
+    if not len(moved):
+        return images
+    ink = ink[moved] / ink[moved].sum((1, 2), keepdim=True).clamp(min=_TINY)
+
+    def mean(values: Tensor) -> Tensor:
+        return (ink * values).sum((1, 2), keepdim=True)
+
+    x = ((torch.arange(ink.shape[2]) + 0.5) * 2 / ink.shape[2] - 1).to(ink)
+    y = x[:, None]
+    across, down = x - mean(x), y - mean(y)
+    tall = mean(down**2) + _THINNEST
+    slant = mean(across * down) / tall
+    height = tall.sqrt() / _SPREADS[0]
+    width = (mean((across - slant * down) ** 2) + _THINNEST).sqrt() / _SPREADS[1]
+    width = (width * height).sqrt()  # A narrow shape is widened only half of the way.
+    sources = mean(x) + width * x + slant * height * y, mean(y) + height * y
+    grid = torch.stack(torch.broadcast_tensors(*sources), -1)
+    return images.index_copy(
+        0, moved, functional.grid_sample(images[moved], grid, align_corners=False)
+    )
 
 
 def _signed_root(values: Tensor) -> Tensor:
