@@ -143,6 +143,7 @@ class Job:
             centred=layer.bias is not None,
             scaled=encoded or self.config.features != "none",
             pixels=layer.dense and self.config.features == "none",
+            embedded=bool(self.task.encoder),
             linear=layer.dense and len(self.task.model.slots) == 1 + (layer.bias is not None),
             regression=self.public.task == "regression",
         )

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from fedstas_dp.config.base import Settings
 from fedstas_dp.config.data import BENCHMARK_RECORDS
+from fedstas_dp.config.features import is_encoder
 from fedstas_dp.config.files import Source, load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.engine.disclosure import no_guarantee_because, not_protected
@@ -220,8 +221,12 @@ def _assumed_inputs(config: Config) -> InputLayout | None:
     if wanted is False or config.model == "cnn" or (config.encodes_columns and not wanted):
         return None
     shape = _ASSUMED_SHAPES.get(config.features) or _ASSUMED_SHAPES.get(config.data.name)
-    pixels = config.features == "none"
-    return InputLayout(shape=shape or (1, 28, 28), pixels=pixels, linear=config.model == "linear")
+    return InputLayout(
+        shape=shape or (1, 28, 28),
+        pixels=config.features == "none",
+        embedded=is_encoder(config.features),
+        linear=config.model == "linear",
+    )
 
 
 def _step_noise(config: Config, trust: str, clients: int | None) -> float | None:

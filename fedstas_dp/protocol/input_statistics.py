@@ -19,12 +19,13 @@ from privacy.core.schema import Floats
 if TYPE_CHECKING:
     from torch import Tensor
 
-INPUT_STATISTICS = SCALE, COLUMNS, MEAN, SPREADS, SPECTRUM, MOMENT, LENGTH = (
+INPUT_STATISTICS = SCALE, COLUMNS, MEAN, SPREADS, SPECTRUM, ROUGH_MOMENT, MOMENT, LENGTH = (
     "input-scale",
     "input-columns",
     "input-mean",
     "input-spreads",
     "input-spectrum",
+    "input-rough-moment",
     "input-moment",
     "input-length",
 )
@@ -54,7 +55,8 @@ def input_statistics(shape: tuple[int, ...], linear: bool = False) -> dict[str, 
     if len(shape) in (2, 3) and min(shape[-2:]) >= _LEAST_SIDE and width <= _WIDEST_IMAGE:
         found.append(_Spectrum(shape))
     if probes(width):
-        found.append(_Moment(width, 0.0 if linear else _LEAST_VARIANCE))
+        least = 0.0 if linear else _LEAST_VARIANCE
+        found += [_Moment(name, width, least) for name in (ROUGH_MOMENT, MOMENT)]
     return {statistic.name: statistic for statistic in (*found, _Length(LENGTH))}
 
 
@@ -204,13 +206,11 @@ class _Moment(_InputStatistic):
     """The second moment of the records' directions, times a fixed projection.
 
     Its left singular vectors are close to the moment's leading eigenvectors. Only those that stand
-    above the noise are shrunk.
+    above the noise are shrunk. That lengthens the others, so a second release finds more of them.
     """
 
-    name = MOMENT
-
-    def __init__(self, width: int, least_variance: float) -> None:
-        self._least_variance = least_variance
+    def __init__(self, name: str, width: int, least_variance: float) -> None:
+        self.name, self._least_variance = name, least_variance
         self._width, self._probes = width, probes(width)
         # The legacy generator's stream is the same in every version, and so at every site.
         self._signs = np.random.RandomState(0).choice([-1.0, 1.0], width)

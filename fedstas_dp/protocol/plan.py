@@ -32,6 +32,8 @@ class InputLayout(Settings):
     """Whether an encoding or fixed features have brought the inputs to about unit scale."""
     pixels: bool = False
     """Whether the values may be an image, as given."""
+    embedded: bool = False
+    """Whether they are a pretrained encoder's, whose strongest directions are its most useful."""
     linear: bool = False
     """Whether the first layer is all that is trained."""
     regression: bool = False

@@ -7,6 +7,7 @@ from fedstas_dp.protocol.input_statistics import (
     LENGTH,
     MEAN,
     MOMENT,
+    ROUGH_MOMENT,
     SCALE,
     SPECTRUM,
     SPREADS,
@@ -15,7 +16,7 @@ from fedstas_dp.protocol.input_statistics import (
 )
 from fedstas_dp.protocol.plan import InputLayout
 
-_LEAST_SHARE = 0.001
+_LEAST_SHARE, _MOMENT_SHARE = 0.001, 0.06
 
 
 def input_shares(layout: InputLayout | None, noise: float) -> dict[str, float]:
@@ -44,8 +45,12 @@ def input_shares(layout: InputLayout | None, noise: float) -> dict[str, float]:
         return {}
     if layout.pixels and SPECTRUM in offered:
         shares[SPECTRUM] = _share(on_vector, wanted=0.005, useful=0.3, most=0.015)
-    if layout.dense and MOMENT in offered:
-        shares[MOMENT] = _share(noise_edge(width, noise), wanted=0.004, useful=0.06, most=0.06)
+    if layout.dense and not layout.embedded and MOMENT in offered:
+        edge = noise_edge(width, noise)
+        share = _share(edge, wanted=0.004, useful=0.06, most=_MOMENT_SHARE)
+        if layout.linear and share == _MOMENT_SHARE:  # Noise limits how far it can whiten.
+            shares[ROUGH_MOMENT] = _share(edge, wanted=0.004, useful=0.06, most=0.02)
+        shares[MOMENT] = share
     if layout.dense:
         shares[LENGTH] = _share(noise, wanted=0.015, useful=0.07, most=0.02)
     return {name: share for name, share in shares.items() if share}
