@@ -24,6 +24,7 @@ _RESHAPING = (
 )
 _LAYOUT = ("size", "dim", "shape", "ndim", "device")
 _CLEARLY_RANDOM = 500  # With fewer weights, a trained layer can pass for an untrained one.
+_HEAD_GAIN = math.sqrt(6)  # from torch's initialisation to He's
 _SATURATED, _SATURATED_UNTRAINED = 50.0, 5.0  # the length of a row of weights on mapped inputs
 
 
@@ -37,12 +38,14 @@ class InputLayer:
         dense: Whether it is a matrix that acts on a whole record. Any linear map can be folded into
             such a layer, and only one common scale into any other.
         untrained: Whether its weights look like torch's own initialisation.
+        head: The last matrix of a network that starts with a dense layer, if it looks so as well.
     """
 
     weights: tuple[Slot, ...]
     bias: Slot | None
     dense: bool
     untrained: bool
+    head: Slot | None
 
 
 def input_layer(model: FlatModel, record: Tensor) -> InputLayer | None:
@@ -72,7 +75,12 @@ def input_layer(model: FlatModel, record: Tensor) -> InputLayer | None:
     fan = layer.hidden_size if isinstance(layer, _RECURRENT) else weights[0].shape[1:].numel()
     values = torch.cat([layer.get_parameter(name).detach().flatten() for name in names])
     untrained = _is_uniform(values * math.sqrt(fan)) or not values.any()
-    return InputLayer(weights, own.get("bias") if dense else None, dense, untrained)
+    *_, last = (each for each in module.modules() if type(each) in _LINEAR_LAYERS)
+    head = None
+    if dense and last is not layer and isinstance(last, nn.Linear):
+        drawn = last.weight.detach().flatten() * math.sqrt(last.in_features)
+        head = slots.get(id(last.weight)) if _is_uniform(drawn) else None
+    return InputLayer(weights, own.get("bias") if dense else None, dense, untrained, head)
 
 
 def folded(weights: Tensor, layer: InputLayer | None, input_map: InputMap | None) -> Tensor:
@@ -86,11 +94,15 @@ def first_weights(weights: Tensor, layer: InputLayer | None, input_map: InputMap
     """The weights that training on mapped inputs starts from, given the model's own.
 
     Weights that may have been trained keep their function, unless that is saturated, as it is for
-    random weights on inputs in dollars. Others act on the mapped inputs as they are.
+    random weights on inputs in dollars. Others act on the mapped inputs as they are. An untrained
+    head is widened, so that more of each clipped gradient goes to the layers below it.
     """
     if layer is None:
         return weights
     if layer.untrained and sum(slot.stop - slot.start for slot in layer.weights) >= _CLEARLY_RANDOM:
+        weights = weights.clone()
+        if layer.head:
+            layer.head.of(weights).mul_(_HEAD_GAIN)
         return weights
     same = _rewritten(weights, layer, input_map.unfold, 1 / float(input_map.scale[0]))
     slots = (*layer.weights, *filter(None, [layer.bias]))

@@ -174,7 +174,7 @@ class _Spectrum(_InputStatistic):
     """
 
     name = SPECTRUM
-    _WEAK, _STRONG, _LEAST_GAIN = 0.006, 0.009, 0.02
+    _WEAK, _STRONG, _LEAST_GAIN = 0.005, 0.0055, 0.02
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         # An orthonormal cosine transform for each axis. Along colours, its first wave is grey.

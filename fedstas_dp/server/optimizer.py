@@ -12,7 +12,7 @@ from fedstas_dp.protocol.input_statistics import LENGTH, MEAN, MOMENT, mapped_le
 from fedstas_dp.protocol.plan import Plan
 
 _PLAIN_RATE, _PLAIN_RATE_WHITENED = 0.2, 1.5
-_WALK, _OUTPUT_WALK = 0.25, 2.4
+_WALK, _OUTPUT_WALK = 0.25, 2.2
 _LONGEST_STEP, _LONGEST_STEP_ON_FEATURES = 6.0, 16.0
 _MAPPED_STEP, _LINEAR_STEP = 1.5, 0.4  # the longest step, over the inputs' length or its square
 _ADAM_RATE, _ADAM_DECAY, _ADAM_LENGTH = 0.02, 0.99, 4.0
