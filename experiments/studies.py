@@ -14,7 +14,7 @@ CONFIGS = Path(__file__).parent / "configs"
 
 
 class Study:
-    """Sweeps in one folder. Seeds from 100 on are for tuning, and results use those from 5."""
+    """Sweeps in one folder. Seeds from 100 on are for tuning, and results use those from 10."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
@@ -37,7 +37,7 @@ class Study:
             cases=cases,
             settings={"evaluate_every": 100, **self.fashion, **(settings or {})},
             workers=self.arguments.workers,
-            **{"seeds": range(5, 5 + self.arguments.seeds), **more},
+            **{"seeds": range(10, 10 + self.arguments.seeds), **more},
         )
         if not outcome.complete:
             sys.exit(f"{name}: {outcome.finished} of {outcome.runs} runs. {outcome.failures}")

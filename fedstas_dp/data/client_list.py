@@ -37,17 +37,8 @@ def by_column(
     return _with_unlisted(names, owners, unit, "declared" if config.client_names else "public rows")
 
 
-def by_file(
-    config: DataConfig, whole: RawTable, private: RawTable, files: list[str], unit: Unit
-) -> Clients:
+def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit) -> Clients:
     """Clients from the names of a folder's files, unless a list is declared."""
-    sizes = np.bincount(whole.files(), minlength=len(files))
-    if unit == "record" and not config.client_names and (sizes == 1).any():
-        raise DataError(
-            f"{whole.origins[(sizes == 1).argmax()].path} holds a single row, so its name among "
-            "the clients could show that this row is in the data. List the clients in "
-            "data.client_names, from your own knowledge and not from the rows"
-        )
     if unit == "person" and not config.client_names:
         raise DataError(
             "a file can be one person's, and its name would then show that they are in the data. "

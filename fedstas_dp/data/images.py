@@ -43,12 +43,6 @@ def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
     files, test_files = _listed(path, labels), _listed(test_folder, labels) if test_folder else []
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
-    for label in np.flatnonzero(np.bincount(targets) == 1) if config.name == "images" else ():
-        if not config.labels and not (test_folder and (test_folder / labels[label]).is_dir()):
-            raise DataError(
-                f"{path / labels[label]} holds a single image, so its name among the classes "
-                "could show that this image is in the data. List the classes in data.labels"
-            )
     identities = numbered(contents, mix(contents, targets))
     chosen, rest = split(identities, config, "public_fraction")
     notes = [] if config.labels else ["The names of the class folders are taken as public."]

@@ -77,7 +77,7 @@ def read_table(
         sources = [table for table in (public, test, validation) if table]
         clients = client_list.by_column(config, private, sources, unit)
     elif files and own_clients:
-        clients = client_list.by_file(config, whole, private, files, unit)
+        clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
 
     encoding = fit_encoding(config, columns, public)

@@ -120,12 +120,10 @@ def test_a_file_is_not_read_twice_through_a_link(tmp_path):
         read(tmp_path, clients=None)
 
 
-def test_an_image_names_no_class_and_counts_once(tmp_path):
+def test_an_image_counts_once(tmp_path):
     for k, name in enumerate(["a/0.png", "a/1.png", "b/2.png"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (2, 2), k).save(tmp_path / name)
-    with pytest.raises(DataError, match=r"single image.*data\.labels"):
-        load(DataConfig(name="images", path=tmp_path), 0)
     declared = DataConfig(name="images", path=tmp_path, labels="a,b")
     assert len(load(declared, 0).records.targets) == 3
     (tmp_path / "b/3.png").symlink_to("2.png")

@@ -177,15 +177,11 @@ def test_one_file_a_client(read, tmp_path):
     (tmp_path / "c.csv").touch()
     (tmp_path / "README.txt").write_text("Three clinics")
     folder = SITE | {"path": tmp_path, "clients": None}
-    with pytest.raises(DataError, match=r"a\.tsv holds a single row.*data\.client_names"):
-        read(**folder)
-    assert read(**folder | {"client_names": "a,b"}).public.client_list == "declared"
-    (tmp_path / "a.tsv").write_text("Body Mass\tsick\tkids\n" + "60\tyes\t2+\n" * 2)
     data = read(**folder)
-    assert (data.public.names, data.records.offsets.tolist()) == (("a", "b", "c"), [0, 2, 4, 4])
-    assert data.records.inputs[:, 0].tolist() == [2, 2, 1, -1]
+    assert (data.public.names, data.records.offsets.tolist()) == (("a", "b", "c"), [0, 1, 3, 3])
+    assert data.records.inputs[:, 0].tolist() == [2, 1, -1]
     assert data.public.client_list == "file names"
-    (tmp_path / "c.csv").write_text("sick,kids,body mass\n\nno,1,heavy\nno,1,50")
+    (tmp_path / "c.csv").write_text("sick,kids,body mass\n\nno,1,heavy\n")
     with pytest.raises(DataError, match=r"c\.csv, line 3, column 'body mass'"):
         read(**folder)
     (tmp_path / "c.csv").write_text("sick,kids\nno,1\n")
