@@ -147,12 +147,13 @@ _ELEMENTWISE_LOSSES = (
     nn.KLDivLoss,
     nn.L1Loss,
     nn.MSELoss,
+    nn.MultiLabelSoftMarginLoss,
     nn.PoissonNLLLoss,
     nn.SmoothL1Loss,
     nn.SoftMarginLoss,
 )
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_MARGIN_LOSSES = (nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss)
+_MARGIN_LOSSES = (nn.MultiLabelMarginLoss, nn.MultiMarginLoss)
 
 
 class _PerRecord(nn.Module):
@@ -173,7 +174,10 @@ class _PerRecord(nn.Module):
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if isinstance(self.loss, _ELEMENTWISE_LOSSES):
-            targets = _shaped_like(outputs, targets)
+            # An axis after the records keeps the loss's own weights, and its means, off theirs.
+            outputs, targets = outputs[:, None], _shaped_like(outputs, targets)[:, None]
+            if any(weights.dim() >= outputs.dim() for weights in self.loss.buffers()):
+                raise ModelError("The loss's weights have more axes than a record's outputs.")
         elif outputs.dim() < 2:  # torch would take the records for the classes of one record.
             raise ModelError(f"{type(self.loss).__name__} needs an output for each class.")
         elif -1 in (axes := _class_axes(outputs, targets)) and (self.classes_last or 1 not in axes):

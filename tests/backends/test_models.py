@@ -1,5 +1,6 @@
 """Built-in models, users' factories, losses and the flat vector."""
 
+import contextlib
 import sys
 
 import pytest
@@ -68,6 +69,22 @@ def test_regression_targets_do_not_broadcast(loss):
     assert loss(torch.tensor([[1.0], [2.0]]), torch.tensor([0.0, 5.0])).tolist() == [1, 9]
     with pytest.raises(ModelError, match="one target for each output"):
         loss(torch.zeros(2, 2), torch.zeros(2))
+
+
+@pytest.mark.parametrize("outputs", [(3,), (3, 1)])
+@pytest.mark.parametrize("targets", [(3,), (3, 1)])
+@pytest.mark.parametrize("weight", [None, (1,), (3,), (3, 1), (3, 1, 1)])
+@pytest.mark.parametrize("stock", [nn.MultiLabelSoftMarginLoss, nn.BCEWithLogitsLoss])
+def test_no_shape_lets_a_stock_loss_broadcast_across_records(stock, weight, targets, outputs):
+    weight = weight and torch.arange(1.0, 1 + weight[0]).view(weight)
+    loss = resolve_loss(stock(weight), "classification")
+    x, y = torch.tensor([1.0, -2, 3]).view(outputs), torch.tensor([0.0, 1, 1]).view(targets)
+    if weight is not None and weight.numel() > 1:
+        with contextlib.suppress(ModelError, RuntimeError):  # A refusal is as good.
+            torch.testing.assert_close(loss(x.flip(0), y.flip(0)).flip(0), loss(x, y))
+    else:
+        alone = torch.cat([loss(x[k : k + 1], y[k : k + 1]) for k in range(3)])
+        torch.testing.assert_close(loss(x, y), alone)
 
 
 @pytest.mark.parametrize(
