@@ -88,6 +88,28 @@ def test_a_blank_image_gives_zeros(name):
     assert not encode(name, torch.zeros(1, 1, 8, 8)).any()
 
 
+def stroke(shift=0, slant=0.0, height=8):
+    y, x = torch.meshgrid(*[torch.arange(28.0) - 13.5] * 2, indexing="ij")
+    ring = torch.hypot((x - shift - slant * y) / (0.6 * height), y / height)
+    return (1 - 4 * (ring - 0.8).abs()).clamp(min=0)[None]
+
+
+def test_textures_see_a_moved_slanted_or_smaller_shape_as_the_same():
+    images = torch.stack([stroke(), stroke(shift=4), stroke(slant=0.5), stroke(height=6)])
+    upright, plain = (
+        encode(name, images).flatten(1) / FEATURE_NORM for name in ("textures", "edges")
+    )
+    assert (upright @ upright[0]).min() > 0.95 and (plain @ plain[0])[1:].max() < 0.9
+
+
+def test_putting_one_shape_upright_changes_no_bit_of_another():
+    images = torch.stack([stroke(k % 5, k / 40) for k in range(20)])
+    others = images.clone()
+    others[::3] = 1  # These span the image, and so stay as they are.
+    kept = torch.arange(20) % 3 > 0
+    assert torch.equal(encode("textures", images)[kept], encode("textures", others)[kept])
+
+
 def test_dct_agrees_with_scipy():
     image = random_images(1, (2, 9, 14))
     frequency = np.hypot(*np.ogrid[:9, :14])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -93,6 +94,8 @@ class Job:
         shapes = {name: statistic_shape(statistic, task) for name, statistic in built_in.items()}
         shapes |= {name: self._shape(own) for name, own in self.plugins.releases.items()}
         statistics = self.plugins.releases | built_in
+        if self.input_layer and (not layout or layout.regression):  # Its head stays as it is.
+            self.input_layer = replace(self.input_layer, head=None)
         raw = layout and layout.centred and not layout.scaled
         self.facts = ModelFacts(
             weights,

@@ -33,7 +33,7 @@ class InputLayout(Settings):
     pixels: bool = False
     """Whether the values may be an image, as given."""
     embedded: bool = False
-    """Whether they are a pretrained encoder's, whose strongest directions are its most useful."""
+    """Whether they are a pretrained encoder's, which lose by whitening under noise."""
     linear: bool = False
     """Whether the first layer is all that is trained."""
     regression: bool = False

@@ -45,7 +45,7 @@ def input_shares(layout: InputLayout | None, noise: float) -> dict[str, float]:
         return {}
     if layout.pixels and SPECTRUM in offered:
         shares[SPECTRUM] = _share(on_vector, wanted=0.005, useful=0.3, most=0.015)
-    if layout.dense and not layout.embedded and MOMENT in offered:
+    if layout.dense and not (layout.embedded and noise) and MOMENT in offered:
         edge = noise_edge(width, noise)
         share = _share(edge, wanted=0.004, useful=0.06, most=_MOMENT_SHARE)
         if layout.linear and share == _MOMENT_SHARE:  # Noise limits how far it can whiten.

@@ -189,7 +189,7 @@ def test_held_out_rows_are_not_trained_on(small_run, blobs):
         data = from_clients(blobs([100] * 8))
         rows = held_out(data.records, 0.25, 0).held_out == flipped
         data.records.targets[rows] = 1 - data.records.targets[rows]
-        return small_run({**HOLDOUT, "noise_seed": 0}, clients=data).model.weight
+        return small_run({**HOLDOUT, "noise_seed": 0}, clients=data, test=None).model.weight
 
     plain = small_run({**HOLDOUT, "noise_seed": 0}).model.weight
     assert torch.equal(weights(True), plain) and not torch.equal(weights(False), plain)

@@ -191,6 +191,25 @@ def test_shares_follow_the_noise_and_wide_inputs_stay_bounded():
     assert all(width * probes(width) <= 2**20 for width in (10**3, 10**4, 10**5))
 
 
+def test_only_a_linear_model_whitens_twice_and_an_encoder_only_without_noise():
+    def moments(noise, **layout):
+        shares = input_shares(InputLayout(shape=(3000,), **layout), noise)
+        return sum("moment" in name for name in shares)
+
+    assert [moments(3e-5), moments(3e-5, linear=True), moments(0.0, linear=True)] == [1, 2, 1]
+    assert [moments(noise, linear=True, embedded=True) for noise in (3e-5, 0.0)] == [0, 1]
+
+
+@pytest.mark.parametrize(("statistics", "gain"), [("auto", 6**0.5), (False, 1)])
+def test_an_untrained_head_is_widened_under_a_map(small_run, statistics, gain):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 200), nn.ReLU(), nn.Linear(200, 2))
+    still = {"server.learning_rate": 1e-9, "input_statistics": statistics, "budget.epsilon": 30}
+    torch.testing.assert_close(
+        small_run(still, model=model).model[2].weight, gain * model[2].weight
+    )
+
+
 def random_map(width, rank, seed=0):
     rng = np.random.default_rng(seed)
     basis = np.linalg.qr(rng.normal(size=(width, rank)))[0]
