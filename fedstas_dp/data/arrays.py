@@ -26,10 +26,10 @@ def array_encoding(shape: Sequence[int], labels: Sequence[str], divisor: int) ->
     }
 
 
-def array_identities(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def array_identities(inputs: np.ndarray, targets: np.ndarray, unit: Unit = "record") -> np.ndarray:
     """Identities from the inputs alone, so that other labels leave the same rows public."""
     contents = row_hashes(inputs)
-    return numbered(contents, mix(contents, row_hashes(targets)))
+    return numbered(contents, None if unit == "client" else mix(contents, row_hashes(targets)))
 
 
 def row_hashes(array: np.ndarray) -> np.ndarray:
@@ -84,11 +84,18 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
             check_spellings(dict.fromkeys(ids))
         identities = hashes(value.encode() for value in ids)
     else:
-        identities = array_identities(x, y)
+        identities = array_identities(x, y, unit)
     if config.public_fraction and test:
         raise DataError(f"data.public_fraction is not needed: {path} has test arrays")
     notes = ["The test arrays are taken as public."] if test else []
-    chosen, rest = split(identities, config, "public_fraction")
+    keys = identities
+    if config.public_fraction or config.validation_fraction:
+        if config.id_column:
+            ids = _ids(found.get(id_arrays[-1]), len(y), f"{path}: {id_arrays[-1]!r}")
+            keys = mix(keys, hashes(value.encode() for value in ids))
+        else:
+            keys = mix(mix(keys, array_identities(x, y)), _label_hashes(y))
+    chosen, rest = split(identities, config, "public_fraction", keys)
     if config.public_fraction:
         test = x[chosen], y[chosen]
         use = "give the evaluation data and any undeclared label set"
@@ -118,9 +125,17 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
         outputs=len(labels) or math.prod(y.shape[1:]),
         encoding=array_encoding(x.shape[1:], labels, 255 if x.dtype == np.uint8 else 1),
         unprotected=tuple(notes),
-        public_identities=identities[chosen],
+        row_keys=keys[rest],
+        public_keys=keys[chosen],
         persons=np.unique(identities[rest], return_inverse=True)[1] if unit == "person" else None,
     )
+
+
+def _label_hashes(y: np.ndarray) -> np.ndarray:
+    """Hashes that owe nothing to the array's type, such as the length of its longest string."""
+    if y.dtype.kind in "biuf":
+        return row_hashes(y.astype(np.float32))
+    return hashes(ascii(label).encode() for label in y.astype(str).tolist())
 
 
 def _ids(ids: np.ndarray | None, rows: int, where: str) -> list[str]:

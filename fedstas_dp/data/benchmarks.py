@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedstas_dp.config.data import BENCHMARK_RECORDS, DataConfig
+from fedstas_dp.config.data import BENCHMARK_RECORDS, DataConfig, Unit
 from fedstas_dp.data import arrays, log
 from fedstas_dp.data.dataset import Arrays, Dataset
 from fedstas_dp.data.download import Remote, cache_folder, fetch
@@ -94,7 +94,7 @@ def read_digits() -> Dataset:
     )
 
 
-def read_mnist(config: DataConfig) -> Dataset:
+def read_mnist(config: DataConfig, unit: Unit = "record") -> Dataset:
     """MNIST or Fashion-MNIST, from a folder of IDX files or an .npz in the Keras layout."""
     path = config.path or _default_copy(config.name)
     if path.is_dir() and (path / f"{config.name}.npz").is_file():
@@ -110,10 +110,10 @@ def read_mnist(config: DataConfig) -> Dataset:
             raise DataError(f"{path} has no x_test and y_test")
         test = stored
     labels = FASHION_LABELS if config.name == "fashion-mnist" else _digits(10)
-    return _dataset(_grey(train, path), _grey(test, path), labels, config.name)
+    return _dataset(_grey(train, path), _grey(test, path), labels, config.name, unit)
 
 
-def read_cifar(path: Path, name: str) -> Dataset:
+def read_cifar(path: Path, name: str, unit: Unit = "record") -> Dataset:
     """The binary version: a row is its label bytes, then a red, a green and a blue plane."""
     classes = 10 if name == "cifar10" else 100
     if classes == 10:
@@ -146,23 +146,27 @@ def read_cifar(path: Path, name: str) -> Dataset:
         raw = raw.reshape(-1, width)
         return raw[:, label_bytes:].reshape(-1, 3, 32, 32), raw[:, label_bytes - 1]
 
-    return _dataset(rows(train), rows([test]), labels, name)
+    return _dataset(rows(train), rows([test]), labels, name, unit)
 
 
 def _digits(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def _dataset(train: Arrays, test: Arrays, labels: tuple[str, ...], name: str) -> Dataset:
+def _dataset(
+    train: Arrays, test: Arrays, labels: tuple[str, ...], name: str, unit: Unit = "record"
+) -> Dataset:
     for _, targets in (train, test):
         if not np.isin(targets, range(len(labels))).all():
             raise DataError(f"data.path holds labels outside 0 to {len(labels) - 1}")
     images, targets = train[0], train[1].astype(np.int64)
     public = name == "digits" or is_benchmark(name, images, targets)
+    identities = None if public else arrays.array_identities(images, targets, unit)
     return Dataset(
         inputs=images.__getitem__,
         targets=targets,
-        identities=None if public else arrays.array_identities(images, targets),
+        identities=identities,
+        row_keys=targets if identities is None else mix(identities, targets),
         test=(test[0], test[1].astype(np.int64)),
         outputs=len(labels),
         encoding=arrays.array_encoding(images.shape[1:], labels, 16 if name == "digits" else 255),

@@ -20,11 +20,12 @@ class Dataset:
             and in its final order. Inputs of type uint8 are pixels.
         targets: Each row's class index or regression target.
         identities: Each row's identity (see `identity.py`), or None for a public benchmark.
+        row_keys: Each row's key for a shared ledger, where it has an identity.
         test: Public inputs and targets to evaluate on.
         outputs: The number of classes or of regression targets.
         encoding: The contents of `encoding.json`.
         unprotected: Sentences for the report that say what was taken as public.
-        public_identities: The identities of the rows that `public_fraction` gave up.
+        public_keys: The keys of the rows that `public_fraction` gave up.
         persons: A number for each row's person, where the unit is a person.
         names: The clients, where the data brings its own.
         owners: Each row's index into `names`. A row with -1 is left out.
@@ -34,11 +35,12 @@ class Dataset:
     inputs: Callable[[np.ndarray], np.ndarray]
     targets: np.ndarray
     identities: np.ndarray | None
+    row_keys: np.ndarray
     test: Arrays | None
     outputs: int
     encoding: dict[str, Any]
     unprotected: tuple[str, ...] = ()
-    public_identities: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    public_keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     persons: np.ndarray | None = None
     names: tuple[str, ...] = ()
     owners: np.ndarray | None = None

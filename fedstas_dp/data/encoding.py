@@ -209,11 +209,11 @@ class Encoding(Settings):
                 f"{self.divide_by}, not the rows of a table"
             )
         names, frame = [feature.name for feature in self.features], None
-        if not isinstance(path, str | os.PathLike):
-            path, frame = "the data frame", as_arrow(path, names)
         try:
             reset = {"column_names": ()} if format.get("header") else {}
             form = TableFormat.model_validate(self.format.model_dump() | reset | format)
+            if not isinstance(path, str | os.PathLike):
+                path, frame = "the data frame", as_arrow(path, form, names)
             files = table_files(Path(path)) if frame is None else {Path(path): {}}
             table = read_raw_table(
                 files, form, names, only=names, optional=self.label_column, frame=frame

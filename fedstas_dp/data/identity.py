@@ -4,13 +4,17 @@ Whether a row is public, held out or dealt to a simulated client depends only on
 row's identity, a 64-bit hash. The identity is that of its person or id if the data has such a
 column. Otherwise it is that of its content and its number among exact copies of it. Exact copies
 are interchangeable, so removing any one of m copies removes number m - 1 and moves no other row.
+Where the unit is a simulated client, copies are not numbered, so that they share one client.
+
+Several rows can share an identity, so a shared ledger knows a public row by its key. That is its
+identity mixed with what tells such rows apart: the row's id or content, or an array's label.
 
 Rows with the same identity go to the same place, so a collision of hashes costs no privacy. Shared
 ledgers rely on these hashes, and a change to one would make protected rows public.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -21,8 +25,13 @@ from fedstas_dp.errors import DataError
 
 RESPELL = "Spell each person's id one way, and different persons' ids differently"
 
-Split = Callable[[np.ndarray, DataConfig, str], tuple[np.ndarray, np.ndarray]]
-"""The type of `split`. Readers take it as an argument, so that earlier runs can restrict it."""
+
+class Split(Protocol):
+    """The type of `split`. Readers take it as an argument, so that earlier runs can restrict it."""
+
+    def __call__(
+        self, identities: np.ndarray, config: DataConfig, key: str, row_keys: Any, /
+    ) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 def hashes(values: Iterable[Any]) -> np.ndarray:
@@ -39,8 +48,13 @@ def mix(values: np.ndarray, key: str | np.ndarray) -> np.ndarray:
     return np.asarray(state ^ state >> 31)
 
 
-def numbered(contents: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """Identities from hashes of the rows' contents. `copies` is equal for exact copies alone."""
+def numbered(contents: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+    """Identities from hashes of the rows' contents. `copies` is equal for exact copies alone.
+
+    With None, every row has the number 0.
+    """
+    if copies is None:
+        return mix(contents, np.zeros(len(contents), np.int64))
     order = np.argsort(copies, kind="stable")
     numbers = np.empty(len(order), np.int64)
     numbers[order] = np.arange(len(order)) - np.searchsorted(copies[order], copies[order])
@@ -52,7 +66,9 @@ def uniform(identities: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     return np.asarray((mix(identities, f"{purpose} {seed}") >> 11) * 2.0**-53)
 
 
-def split(identities: np.ndarray, config: DataConfig, key: str) -> tuple[np.ndarray, np.ndarray]:
+def split(
+    identities: np.ndarray, config: DataConfig, key: str, row_keys: Any = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The rows that `public_fraction` or `validation_fraction` gives up, and the other rows.
 
     The rows given up are ordered by identity, since their places in the file depend on private
@@ -68,13 +84,20 @@ def split(identities: np.ndarray, config: DataConfig, key: str) -> tuple[np.ndar
 
 
 def split_among(allowed: np.ndarray) -> Split:
-    """Like `split`, but a row whose identity is not in `allowed` stays private."""
+    """Like `split`, but a row stays private unless its key, once numbered, is in `allowed`."""
 
     def restricted(
-        identities: np.ndarray, config: DataConfig, key: str
+        identities: np.ndarray, config: DataConfig, key: str, row_keys: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         chosen, rest = split(identities, config, key)
-        known = np.isin(identities[chosen], allowed)
+        keys = row_keys[chosen]
+        known = np.isin(numbered(keys, keys), allowed)
+        if np.isin(keys[~known], keys[known]).any():
+            raise DataError(
+                f"data.{key}: a row that is new since the shared ledger's first run has the id of "
+                "a public row, or nearly the same cells, and would be published with it. Give it "
+                "an id of its own, or leave it out"
+            )
         if chosen.size and not known.any():
             raise DataError(
                 f"data.{key}: none of the rows that the shared ledger has as public is in this "

@@ -1,11 +1,12 @@
 """Images in class folders: `path/CLASS/*.png`, or the same under `path/train` and `path/test`."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedstas_dp.config.data import DataConfig
+from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import log
 from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
@@ -23,16 +24,20 @@ DEFAULT_SIZE = 32
 MAX_VALUES = 2**30
 
 
-def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
+def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Dataset:
     """Every image becomes RGB at one configured size, so no image decides another's shape."""
     test_folder = config.test_path
     if (path / "train").is_dir() and _entries(path / "train", folders=True):
-        held_out = (path / name for name in ("test", "val", "valid", "validation"))
-        test_folder = test_folder or next(filter(Path.is_dir, held_out), None)
+        test_folder = test_folder or (path / "test" if (path / "test").is_dir() else None)
+        for other in () if test_folder else _entries(path, folders=True):
+            if other.name != "train":
+                log.warning("%s was left out. If it is public, name it as data.test_path", other)
         path /= "train"
     if test_folder and test_folder.resolve().is_relative_to(path.resolve()):
         raise DataError("data.test_path is public, so it may not be data.path or lie inside it")
-    labels = list(config.labels) or [folder.name for folder in _entries(path, folders=True)]
+    roots = filter(None, (path, test_folder))
+    named = {folder.name for root in roots for folder in _entries(root, folders=True)}
+    labels = list(config.labels) or sorted(named)
     if len(labels) < 2 or len(set(labels)) < len(labels):
         raise DataError(f"{path} must hold a folder of images for each of two or more classes")
     classes = {"cifar10": 10, "cifar100": 100}.get(config.name, len(labels))
@@ -43,8 +48,9 @@ def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
     files, test_files = _listed(path, labels), _listed(test_folder, labels) if test_folder else []
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
-    identities = numbered(contents, mix(contents, targets))
-    chosen, rest = split(identities, config, "public_fraction")
+    identities = numbered(contents, None if unit == "client" else mix(contents, targets))
+    keys = mix(identities, hashes(map(os.fsencode, labels))[targets])
+    chosen, rest = split(identities, config, "public_fraction", keys)
     notes = [] if config.labels else ["The names of the class folders are taken as public."]
     test = None
     if test_folder:
@@ -64,7 +70,8 @@ def read_folders(config: DataConfig, path: Path, split: Split) -> Dataset:
         outputs=len(labels),
         encoding=array_encoding(images.shape[1:], labels, 255),
         unprotected=tuple(notes),
-        public_identities=identities[chosen],
+        row_keys=keys[rest],
+        public_keys=keys[chosen],
     )
 
 
@@ -90,9 +97,7 @@ def _listed(root: Path, labels: list[str]) -> list[tuple[Path, int]]:
     files: list[tuple[Path, int]] = []
     for folder in _entries(root, folders=True):
         if folder.name not in labels:
-            raise DataError(
-                f"{folder} is not among the classes (data.labels, or the training folders)"
-            )
+            raise DataError(f"{folder} is not among the classes in data.labels")
         label = labels.index(folder.name)
         files += [(file, label) for file in files_in(folder)]
     if not files:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import arrays, benchmark_partition, benchmarks
 from fedstas_dp.data.dataset import Dataset
-from fedstas_dp.data.identity import Split, split, split_among, split_note
+from fedstas_dp.data.identity import Split, numbered, split, split_among, split_note
 from fedstas_dp.data.partition import one_label_each, partition
 from fedstas_dp.data.placement import Placement, placing_settings
 from fedstas_dp.data.public import PublicData
@@ -34,8 +34,8 @@ def load(
         unit: What the guarantee protects. "person" needs `data.person_column`.
         sites_per_person: The most clients at which one person's rows are kept.
         table: A data frame to read in place of the file at `data.path`.
-        public_rows: The identities of the only rows that may be taken as public. A run gives
-            those of its shared ledger.
+        public_rows: The only rows that may be taken as public, as in `Placement.public`. A run
+            gives those of its shared ledger.
     """
     if unit == "person" and config.person_column is None:
         raise DataError("unit = 'person' needs data.person_column, in a table or an .npz file")
@@ -67,7 +67,7 @@ def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
         return benchmarks.read_digits()
     path = config.path
     if path is None or config.name in ("mnist", "fashion-mnist"):
-        return benchmarks.read_mnist(config)
+        return benchmarks.read_mnist(config, unit)
     if config.name == "npz":
         return arrays.read_npz(config, path, unit, split)
     if config.name == "table":
@@ -77,8 +77,8 @@ def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
     if config.name == "images" or (path / "train").is_dir():
         from fedstas_dp.data.images import read_folders
 
-        return read_folders(config, path, split)
-    return benchmarks.read_cifar(path, config.name)
+        return read_folders(config, path, unit, split)
+    return benchmarks.read_cifar(path, config.name, unit)
 
 
 def deal(
@@ -95,7 +95,7 @@ def deal(
     if identities is None:
         held, rows = benchmark_partition.validation_split(len(dataset.targets), config)
     else:
-        held, rows = split(identities, config, "validation_fraction")
+        held, rows = split(identities, config, "validation_fraction", dataset.row_keys)
     if config.validation_fraction:
         test = dataset.inputs(held), dataset.targets[held]
         use = "replace any other evaluation data"
@@ -133,7 +133,8 @@ def deal(
     )
     placement = None
     if identities is not None:
-        given_up = np.union1d(dataset.public_identities, identities[held])
+        keys = np.append(dataset.public_keys, dataset.row_keys[held])
+        given_up = np.sort(numbered(keys, keys))
         placement = Placement(placing_settings(config, seed, public.simulated), given_up)
     return FederatedData(records, public, placement, sites_per_person, unit, config)
 

@@ -14,7 +14,7 @@ class Placement:
 
     Attributes:
         settings: The settings that choose the public rows and each row's client.
-        public: The identities of the rows that were taken as public, in ascending order.
+        public: The numbered keys of the rows that were taken as public, in ascending order.
     """
 
     settings: dict[str, Any]

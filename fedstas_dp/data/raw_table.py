@@ -81,7 +81,7 @@ class RawTable:
         if len(self):
             self.require(name, "needed by the encoding")
         cells = self.text(column_key(name))
-        if len(cells) and cells[0].as_py() == UNREADABLE:
+        if pc.any(pc.equal(cells, UNREADABLE)).as_py():
             raise DataError(f"column {name!r} holds lists or other nested values. Drop it")
         return cells
 

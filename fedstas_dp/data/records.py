@@ -403,6 +403,13 @@ def _as_pairs(given: dict[str, Sequence[Any]]) -> dict[str, Pair]:
     if any(hasattr(value, "columns") for value in (*inputs.values(), *targets.values())):
         from fedstas_dp.data.frames import matched
 
+        first = next(iter(given))
+        if not hasattr(rows := inputs.get(first, ()), "columns") and not len(rows):
+            # Another client's order would show that this one is empty.
+            raise DataError(
+                f"{first} comes first, so its data frame gives the order of the columns. "
+                "Give it a frame with no rows, such as frame[:0]"
+            )
         inputs, targets = matched(inputs, floats=True), matched(targets, floats=False)
     return {owner: _as_pair(inputs[owner], targets[owner], owner) for owner in inputs}
 

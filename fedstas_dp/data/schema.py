@@ -39,7 +39,7 @@ def fit_encoding(config: DataConfig, columns: Sequence[str], public: RawTable | 
     features: list[Feature] = [_declared(name, column) for name, column in config.columns.items()]
     declared = set(map(column_key, config.columns))
     categorical = set(map(column_key, config.categorical_columns))
-    named = (*config.numeric_columns, *config.categorical_columns, *columns)
+    named = (*columns, *config.numeric_columns, *config.categorical_columns)  # The last one spells.
     for key, name in {column_key(name): name for name in named}.items():
         if key in declared:
             continue

@@ -11,7 +11,7 @@ from fedstas_dp.config.table_paths import is_client_folder
 from fedstas_dp.data import client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
-from fedstas_dp.data.identity import Split, split_note
+from fedstas_dp.data.identity import Split, mix, split_note
 from fedstas_dp.data.links import check_read_once
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
@@ -55,10 +55,16 @@ def read_table(
         for key, table in tables.items():
             _check_apart(whole, identities, table, key, id_column, unit)
     else:
-        identities = table_identity.by_content(whole, files)
-    chosen, rest = split(identities, config, "public_fraction")
-    private = whole.select(rest)
-    public_identities, identities = identities[chosen], identities[rest]
+        apart = bool(own_clients) or unit != "client"
+        identities = table_identity.by_content(whole, files, number_copies=apart)
+    keys = identities
+    if config.person_column and (config.public_fraction or config.validation_fraction):
+        if config.id_column:
+            keys = mix(keys, table_identity.by_column(whole, config.id_column, may_be_missing=True))
+        else:
+            keys = mix(keys, table_identity.by_content(whole, files))
+    chosen, rest = split(identities, config, "public_fraction", keys)
+    private, identities = whole.select(rest), identities[rest]
 
     notes = ["The table's column names are taken as public."]
     use = "give whatever the configuration leaves open of the scaling, categories and label set"
@@ -73,13 +79,16 @@ def read_table(
 
     clients = None
     if config.client_column is not None:
-        validation = private.select(split(identities, config, "validation_fraction")[0])
+        validation = private.select(split(identities, config, "validation_fraction", keys[rest])[0])
         sources = [table for table in (public, test, validation) if table]
         clients = client_list.by_column(config, private, sources, unit)
     elif files and own_clients:
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
 
+    if frame is None and path.is_dir():  # Any one file's spelling would show that it is there.
+        spelled = {key: name for table in tables.values() for key, name in table.names.items()}
+        columns = [spelled.get(key, key.replace(" ", "_")) for key in map(column_key, columns)]
     encoding = fit_encoding(config, columns, public)
     encoding.check_size(len(whole))
     held = test or public
@@ -92,7 +101,8 @@ def read_table(
         outputs=len(encoding.labels) or 1,
         encoding=encoding.model_dump(mode="json"),
         unprotected=tuple(notes),
-        public_identities=public_identities,
+        row_keys=keys[rest],
+        public_keys=keys[chosen],
         persons=np.unique(identities, return_inverse=True)[1] if unit == "person" else None,
         names=clients.names if clients else (),
         owners=clients.owners if clients else None,
@@ -124,7 +134,7 @@ def read_rows(config: DataConfig, path: Path, *apart: Path, frame: Any = None) -
     """The table at `path`. In a folder, the files in `apart` are left out."""
     needed = {column_key(name) for role, name in _roles(config) if role != "drop_columns"}
     unused = [name for name in config.drop_columns if column_key(name) not in needed]
-    files, frame = table_files(path, apart), None if frame is None else as_arrow(frame)
+    files, frame = table_files(path, apart), None if frame is None else as_arrow(frame, config)
     return read_raw_table(files, config, [config.label_column or ""], unused=unused, frame=frame)
 
 

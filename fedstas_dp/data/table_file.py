@@ -407,7 +407,7 @@ def read_typed(
         names = [name.strip() for name in table.column_names]
         schema = pa.schema({str(k): pa.string() for k in range(len(names))})
         batches = (
-            pa.record_batch([_as_text(column, form) for column in batch.columns], schema=schema)
+            pa.record_batch([as_text(column, form) for column in batch.columns], schema=schema)
             for batch in table.to_batches(2**16)
         )
         return names, _gathered(path, batches, schema)
@@ -415,15 +415,15 @@ def read_typed(
         raise DataError(f"{path} cannot be read as a {suffix(path)} file: {error}") from None
 
 
-def _as_text(column: pa.Array, form: TableFormat) -> pa.Array:
+def as_text(column: pa.Array, form: TableFormat) -> pa.Array:
     """Each value's text, which owes nothing to the precision or time zone of the column's type.
 
     A data frame takes those from its finest value, or from its first.
     """
     if pa.types.is_dictionary(column.type):
-        column = _as_text(column.dictionary, form).take(column.indices)
+        column = as_text(column.dictionary, form).take(column.indices)
     if pa.types.is_nested(column.type):
-        return pa.repeat(UNREADABLE, len(column))  # It can be dropped, but is no feature.
+        return pc.if_else(column.is_null(), "", UNREADABLE)  # It can be dropped, but is no feature.
     if pa.types.is_duration(column.type):
         per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
         ticks = column.cast(pa.int64()).to_pylist()

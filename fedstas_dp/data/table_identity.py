@@ -18,7 +18,9 @@ _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
 _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 
 
-def by_content(table: RawTable, files: list[str] | None) -> np.ndarray:
+def by_content(
+    table: RawTable, files: list[str] | None, *, number_copies: bool = True
+) -> np.ndarray:
     """Identities from content. `files` names the client of each file, where files are clients."""
     contents = np.zeros(len(table), np.uint64)
     for key in table.names:
@@ -28,6 +30,8 @@ def by_content(table: RawTable, files: list[str] | None) -> np.ndarray:
     if files:
         groups = table.files()
         contents = mix(contents, hashes(name.encode(errors="replace") for name in files)[groups])
+    if not number_copies:
+        return numbered(contents, None)
 
     # Only rows with the very same text are numbered as copies. `1.5` and `1.50` hash alike but
     # may be different categories, and removing one of them must not renumber the other.

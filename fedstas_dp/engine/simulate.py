@@ -1,5 +1,6 @@
 """A whole simulated run: check everything, then spend, then write the results."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -108,11 +109,15 @@ def run(
         check_magnitudes(job, prepared)
     job.void_because = void_because
     digest = data.records.digest() if folder else ""
+    held = {}
+    if folder and prepared.held_out is not None:  # It also follows columns that are no input.
+        held["set of held-out rows"] = hashlib.sha256(prepared.held_out.tobytes()).hexdigest()
     lazy = data.records if isinstance(data.records.inputs, LazyRecords) else None
 
     def fingerprints(version: int) -> dict[str, str]:
         contents = lazy.in_memory().digest() if lazy and version == 1 else digest
-        return {"data": contents, "model": job.task.fingerprint(version)} | job.plugins.supplied
+        model = job.task.fingerprint(version)
+        return {"data": contents, "model": model} | held | job.plugins.supplied
 
     bar = progress_bar(config, on_round) if progress else nullcontext(on_round)
     with ExitStack() as stack:

@@ -86,7 +86,9 @@ def _has_client_files(config: DataConfig) -> bool:
     return config.name == "table" and config.nominal_shape()[0] is None
 
 
-def _by_position(rows: np.ndarray, config: DataConfig, key: str) -> tuple[np.ndarray, np.ndarray]:
+def _by_position(
+    rows: np.ndarray, config: DataConfig, key: str, _: object
+) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng([config.seed or 0, _PUBLIC_STREAM])
     public = rng.random(len(rows)) < (getattr(config, key) or 0)
     return np.flatnonzero(public), np.flatnonzero(~public)

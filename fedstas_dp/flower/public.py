@@ -37,7 +37,9 @@ def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> Federa
                 f"the sites {twin!r} and {name!r} could take the same rows; rename one"
             )
     data = without_records(_table(config) if config.name == "table" else load(config, seed), names)
-    return replace(data, public=replace(data.public, simulated=False, client_list="declared"))
+    # The sites' own files are private, even where the server's test set is a benchmark's.
+    public = replace(data.public, simulated=False, benchmark=False, client_list="declared")
+    return replace(data, public=public)
 
 
 def _table(config: DataConfig) -> FederatedData:

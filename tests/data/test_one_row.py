@@ -3,7 +3,9 @@
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
+import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
@@ -11,7 +13,9 @@ from PIL import Image
 import fedstas_dp
 from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.load import load
-from fedstas_dp.errors import ConfigError, DataError
+from fedstas_dp.data.records import from_clients
+from fedstas_dp.data.table import read_rows
+from fedstas_dp.errors import ConfigError, DataError, RunError
 
 TABLE = {"name": "table", "label_column": "y", "labels": "0,1", "clients": 1}
 
@@ -145,3 +149,105 @@ def test_loaded_data_is_checked_and_reported_by_its_own_settings(tmp_path):
         fedstas_dp.run(clients=load(plain, 0), unit="client")
     settings = fedstas_dp.run(clients=load(split, 0), rounds=1).report.settings
     assert (settings["data.public_fraction"], settings["client_list"]) == (0.3, "file names")
+
+
+def pictures(root, *folders):
+    for k, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True)
+        Image.new("RGB", (4, 4), (k, 0, 0)).save(root / folder / "0.png")
+
+
+def test_validation_images_are_public_only_if_they_are_named(tmp_path, caplog):
+    pictures(tmp_path, "train/a", "train/b", "val/a")
+    assert load(DataConfig(name="images", path=tmp_path), 0).public.test is None
+    assert "name it as data.test_path" in caplog.text
+    named = DataConfig(name="images", path=tmp_path, test_path=tmp_path / "val")
+    assert len(load(named, 0).public.test[1]) == 1
+
+
+def test_a_class_of_the_test_images_needs_no_private_image(tmp_path):
+    pictures(tmp_path, "train/a", "train/c", "test/a", "test/b")
+    assert load(DataConfig(name="images", path=tmp_path), 0).public.encoding["labels"] == [*"abc"]
+
+
+def test_no_file_of_a_folder_spells_the_published_names(tmp_path):
+    (tmp_path / "a.csv").write_text("AGE,Blood Pressure,y\n1,2,0\n")
+    (tmp_path / "b.csv").write_text("blood_pressure,age,y\n1,2,0\n")
+    encoding = read(tmp_path, numeric_columns="Age").public.encoding
+    assert [each["name"] for each in encoding["features"]] == ["Age", "blood_pressure"]
+
+
+def test_an_empty_first_client_leaves_the_order_of_columns_to_no_other():
+    frame = pd.DataFrame({"u": [1.0], "v": [2.0]})
+    other = frame[["v", "u"]], [0]
+    assert from_clients([(frame[:0], []), other]).public.columns == ("u", "v")
+    with pytest.raises(DataError, match="a frame with no rows"):
+        from_clients([(), other])
+
+
+def test_a_cell_of_python_objects_is_read_by_itself():
+    config, moment = DataConfig(**TABLE, path="frame"), datetime(2024, 3, 4, 5)
+    values = [None, pd.NA, 20, 2**70, 0.5, np.float32(0.1), True, "1.50", b"\xff", [1], {"a": 1}]
+    values += [moment, moment.replace(tzinfo=UTC), moment.date(), timedelta(1), Decimal("1.50")]
+
+    def texts(cells, dtype=object):
+        frame = pd.DataFrame({"v": pd.Series(cells, dtype=dtype), "y": 0})
+        return read_rows(config, config.path, frame=frame).text("v").to_pylist()
+
+    alone = [texts([value])[0] for value in values]
+    assert alone[:5] == ["", "", "20", str(2**70), "0.5"]
+    for first, text in zip(values, alone, strict=True):
+        assert texts([first, *values]) == [text, *alone]
+    assert texts([moment, 20], "category")[1] == "20"
+
+
+@pytest.mark.parametrize("name", ["table", "npz"])
+def test_copies_of_a_row_share_a_client_that_is_the_unit(tmp_path, name):
+    x = np.arange(200) % 20
+    np.savez(tmp_path / "t.npz", x=x[:, None], y=x % 2)
+    pd.DataFrame({"x": x, "y": x % 2}).to_csv(tmp_path / "t.csv", index=False)
+    source = TABLE if name == "table" else {"name": name, "labels": "0,1"}
+    path = tmp_path / ("t.csv" if name == "table" else "t.npz")
+    records = load(DataConfig(**source | {"clients": 5}, path=path), 0, unit="client").records
+    shares = np.split(records.inputs[:, 0].numpy(), records.offsets[1:-1])
+    assert sum(len(set(share)) for share in shares) == 20
+
+
+@pytest.mark.parametrize("key", ["public_fraction", "validation_fraction"])
+@pytest.mark.parametrize("ids", [{"id_column": "visit"}, {"drop_columns": "visit"}])
+def test_a_ledger_keeps_new_and_moved_rows_of_public_persons_private(key, ids):
+    config = DataConfig(**TABLE | ids | {key: 0.3}, path="frame", person_column="person")
+    first = pd.DataFrame({"visit": range(1, 101), "person": np.arange(100) // 2 + 1, "y": 0})
+    first["x"] = first.visit
+    before = load(config, 0, table=first)
+    moved = first.visit % 2 == 1
+    later = first.assign(person=first.person.where(~moved, first.person % 50 + 1))
+    later = pd.concat([later, first.assign(visit=first.visit + 100)])
+    after = load(config, 0, table=later, public_rows=before.placement.public)
+    assert 2 * len(after.public.test[1]) == len(before.public.test[1])
+
+
+def test_a_ledger_refuses_a_new_row_with_a_public_id():
+    config = DataConfig(**TABLE, path="frame", id_column="id", public_fraction=0.3)
+    first = pd.DataFrame({"id": np.arange(100) // 2 + 1, "x": range(100), "y": 0})
+    public = load(config, 0, table=first).placement.public
+    assert (load(config, 0, table=first, public_rows=public).placement.public == public).all()
+    with pytest.raises(DataError, match="the id of a public row"):
+        load(config, 0, table=pd.concat([first.assign(x=-1), first]), public_rows=public)
+
+
+def test_a_ledger_keeps_equal_inputs_with_another_label_private(tmp_path):
+    config = DataConfig(name="npz", path=tmp_path / "a.npz", labels="0,1", public_fraction=0.3)
+    x = np.arange(100)[:, None]
+    np.savez(config.path, x=x, y=np.zeros(100, int))
+    public = load(config, 0).placement.public
+    np.savez(config.path, x=np.r_[x, x], y=np.arange(200) // 100)
+    assert load(config, 0, public_rows=public).public.test[1].tolist() == [0] * len(public)
+
+
+def test_a_run_does_not_resume_with_other_held_out_rows(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(200), "y": np.arange(200) % 2, "exported": "monday"})
+    settings = {"data": TABLE | {"drop_columns": "exported"}, "rounds": 2, "out": tmp_path}
+    fedstas_dp.run(table=frame, **settings)
+    with pytest.raises(RunError, match="held-out rows has changed"):
+        fedstas_dp.run(table=frame.assign(exported="friday"), resume=True, **settings)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from fedstas_dp import load_config
+from fedstas_dp.client.site import Site
 from fedstas_dp.data.load import load
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.flower import keys, launch
@@ -113,3 +114,30 @@ def test_a_site_takes_a_whole_folder_only_when_told_to(folder):
     ]
     alone = load_config(config, {"data.path": folder / "b.csv"})
     assert own_data(alone, "north")[0].offsets.tolist() == [0, 20]
+
+
+def test_a_benchmark_at_the_server_makes_no_site_public():
+    assert not server_data(load_config({}).data, 0, ("a", "b")).public.benchmark
+
+
+def test_a_site_with_a_changed_file_scores_no_row_that_it_trained_on(wires, tmp_path, monkeypatch):
+    held, path = [], tmp_path / "t.csv"
+
+    def site(records, *rest, **options):
+        held.append(set(records.inputs[records.held_out, 0].tolist()))
+        return Site(records, *rest, **options)
+
+    def stop(metrics):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fedstas_dp.flower.client.responder.Site", site)
+    path.write_text("x,y,day\n" + "".join(f"{k},{k % 2},monday\n" for k in range(99)))
+    data = {**SCHEMA, "path": path, "drop_columns": "day", "clients": 1}
+    settings = {f"data.{key}": value for key, value in data.items()}
+    federation = wires(settings | {"evaluation.holdout": 0.3}, names=("a",))
+    with pytest.raises(KeyboardInterrupt):
+        federation.train(on_round=stop)
+    path.write_text(path.read_text().replace("monday", "friday"))
+    federation.restart(0)
+    federation.train(resume=True)
+    assert held[-1] < held[0]

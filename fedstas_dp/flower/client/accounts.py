@@ -1,10 +1,13 @@
 """A site's ledgers: one for each run, and a total that every release of every run must pass."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from fedstas_dp.data.records import Records
 from fedstas_dp.errors import ConfigError, RunError
+from fedstas_dp.files import write_whole
 from fedstas_dp.flower.keys import site_name
 from fedstas_dp.flower.wire import ExpectedReleases, RunTerms
 from privacy import Budget, GaussianFilter, Ledger, RenyiFilter, Scope
@@ -76,6 +79,19 @@ def run_ledger(folder: Path, terms: RunTerms, total: Ledger) -> Ledger:
         records=records,
         scope=terms.scope,
     )
+
+
+def run_holdout(folder: Path, terms: RunTerms, records: Records) -> Records:
+    """Hold out only rows that were held out when the site first joined this run.
+
+    The site's file may have changed since, and any other row may have been trained on.
+    """
+    if records.held_out is None or records.identities is None:
+        return records
+    if not (path := folder / RUNS / f"{terms.run}.holdout").exists():
+        write_whole(path, records.identities[records.held_out].astype("<u8").tobytes(), 0o600)
+    first = np.isin(records.identities, np.fromfile(path, "<u8"))
+    return replace(records, held_out=records.held_out & first)
 
 
 def run_terms(ledger: Ledger) -> RunTerms:

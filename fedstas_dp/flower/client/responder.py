@@ -15,7 +15,7 @@ from fedstas_dp.config.schema import Config
 from fedstas_dp.data.encoding import Encoding
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.errors import ConfigError, ModelError
-from fedstas_dp.flower.client.accounts import run_ledger, total_filter, total_ledger
+from fedstas_dp.flower.client.accounts import run_holdout, run_ledger, total_filter, total_ledger
 from fedstas_dp.flower.client.alignment import aligned
 from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
@@ -138,10 +138,12 @@ class Responder:
                 raise Refusal("model", "The encoder's revision has changed since the site started")
             if terms.model_digest not in map(task.fingerprint, (2, 1)):
                 raise Refusal("model", "The same settings build other layers or frozen weights")
+            records = task.prepare(held_out(records, terms.holdout, self._config.data.seed))
+            ledger = run_ledger(self._folder, terms, self.total)
             site = Site(
-                task.prepare(held_out(records, terms.holdout, self._config.data.seed)),
+                run_holdout(self._folder, terms, records),
                 task,
-                run_ledger(self._folder, terms, self.total),
+                ledger,
                 statistics=self._statistics,
                 noise_seed=self._config.noise_seed,
             )
