@@ -43,6 +43,7 @@ class Constants:
     """The constants that one model's loop has used, and whether it may bring new ones."""
 
     seen: set[Hashable] = field(default_factory=set)
+    reduction: str = "mean"  # The one that Opacus was told of.
     read: bool = False  # Whether any value has been taken out of the private records.
     trained: bool = False  # Whether a loss has been accepted, with its constants.
     changing: bool = False  # Whether the last batch to be trained on brought a new one.
@@ -50,7 +51,7 @@ class Constants:
 
     def admit(self, use: str, layout: Layout, value: Any, *, counted: bool) -> Layout:
         """The layout of a result that used this value, in a loop that may know the batch's size."""
-        key = use, layout == Reduced("sum"), fingerprint(value)
+        key = use, fingerprint(value)
         if key in self.seen or key[-1] in _DECLARED:
             return layout
         if self.read and self.trained:
@@ -64,20 +65,32 @@ class Constants:
         self.brought |= counted
         return layout
 
-    def by_size(self, use: str, layout: Layout, factor: Any, records: int) -> Layout | None:
-        """The layout after a product or quotient, if its factor is the batch's size."""
+    def by_size(
+        self, use: str, layout: Layout, factor: Any, records: int, *, evident: bool
+    ) -> Layout | None:
+        """The layout after a product or quotient, if its factor is taken for the batch's size.
+
+        A constant may equal the size by chance. So a factor that would spoil the loss passes as a
+        constant in the first step, unless it is `evident` from the code that it is the size.
+        """
         if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.requires_grad):
             return None
-        size, divides, value = abs(complex(factor)), use == "div", fingerprint(factor)
-        known = (use, layout == Reduced("sum"), value) in self.seen or value in _DECLARED
-        if known or not 0 < size < math.inf:
+        size, divides, key = abs(complex(factor)), use == "div", (use, fingerprint(factor))
+        if key[1] in _DECLARED or not 0 < size < math.inf:
             return None
-        times = max(size, 1 / size) / records
-        if not math.isclose(times, round(times) if divides else 1, rel_tol=1e-6):  # Tokens count.
+        known, times = key in self.seen, max(size, 1 / size) / records
+        tokens = round(times) if divides and not known else 1
+        if not math.isclose(times, tokens, rel_tol=1e-6):
             return None
-        shrinks = divides == (size > 1)
-        if layout == Reduced("sum" if shrinks else "mean"):
-            return Reduced("mean" if shrinks else "sum")
+        before, after = ("sum", "mean") if divides == (size > 1) else ("mean", "sum")
+        if layout == Reduced(before) and after == self.reduction:
+            if known or not self.trained:  # If it is a constant after all, the size comes next.
+                self.seen |= {key, ("div" if after == "mean" else "mul", records)}
+            return Reduced(after)
+        if known or not (evident or self.trained):
+            return None
+        if layout == Reduced(before):
+            return Reduced(after)
         return Mixed("a term is scaled by a number that follows the size of the batch")
 
     def note_loss(self) -> None:

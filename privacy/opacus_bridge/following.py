@@ -46,6 +46,7 @@ from privacy.opacus_bridge import (
 )
 from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.meter import Meter, Payer, add_secret_noise, drop_gradients
+from privacy.opacus_bridge.operations import Drawn, Rows
 
 
 @dataclass
@@ -252,9 +253,10 @@ def _trace_layer_inputs(hooks: Any, original: "partial[Any]") -> Any:
     axis = tracing.batch_axis(layer, batch_first=followed.meter.batch_first)
 
     def joined(each: Any) -> Any:
-        untraced = isinstance(each, torch.Tensor) and not isinstance(each, tracing.Traced)
+        private = isinstance(each, tracing.Traced) and not isinstance(each._layout, Drawn)
+        untraced = isinstance(each, torch.Tensor) and not private
         has_rows = untraced and trace.records > 1 and each.shape[axis:][:1] == (trace.records,)
-        return tracing.joined(each, trace, axis) if has_rows else each
+        return tracing.joined(each, trace, Rows(axis)) if has_rows else each
 
     return original.func(hooks, tuple(map(joined, original.args[1])))
 

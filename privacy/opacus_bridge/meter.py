@@ -71,7 +71,7 @@ class Meter:
         self._snapshot: Snapshot | None = None
         self._clip: float | None = None  # That of the last step.
         self._scheduled = False
-        sampler.on_delivery = self._take_snapshot
+        sampler.on_delivery, sampler.constants.reduction = self._take_snapshot, self.reduction
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
 

@@ -19,6 +19,15 @@ class Rows(NamedTuple):
     run: int = 1
 
 
+class Drawn(NamedTuple):
+    """Random values that have met no record. A shape does not say which axis is the records'.
+
+    They may serve as independent rows along any of these `axes`, and otherwise as a constant.
+    """
+
+    axes: tuple[Rows, ...]
+
+
 class Reduced(NamedTuple):
     """The "sum" or "mean" of one term for each record, or the "count" of those terms."""
 
@@ -31,7 +40,7 @@ class Mixed(NamedTuple):
     cause: str
 
 
-Layout = Rows | Reduced | Mixed
+Layout = Rows | Drawn | Reduced | Mixed
 
 
 def _names(text: str) -> frozenset[str]:
@@ -93,6 +102,27 @@ def layout_after(call: Call, inputs: list[tuple[str, Tensor, Rows | Reduced]]) -
     if len(found) == 1 and (layout := found.pop()) is not None:
         return _reduced_loss(call) if call.args.get("reduction") else layout
     return Mixed(f"`{call.name}` combines records, or is not known to keep them apart")
+
+
+def readings(call: Call, inputs: list[Any]) -> Iterator[list[Any]]:
+    """Each way to give the drawn inputs an axis that fits the others, or None where none does."""
+    fits = [
+        {
+            _from_rows(call, key, tensor, rows): rows
+            for rows in (layout.axes if isinstance(layout, Drawn) else [layout])
+            if isinstance(rows, Rows)
+        }
+        for key, tensor, layout in inputs
+    ]
+    pairs = list(zip(inputs, fits, strict=True))
+    private = [next(iter(fit), None) for each, fit in pairs if not isinstance(each[2], Drawn)]
+    for target in private[:1] or dict.fromkeys(each for fit in fits for each in fit if each):
+        yield [
+            (key, tensor, target and fit.get(target))
+            if isinstance(was, Drawn)
+            else (key, tensor, was)
+            for (key, tensor, was), fit in pairs
+        ]
 
 
 def is_linear(name: str, keys: list[str], inputs: int) -> bool:
@@ -214,8 +244,9 @@ def _indexed(call: Call, key: str, ndim: int, axis: int) -> int | None:
         return used[0] + axis + depth - ndim
     if axis < used[0]:
         return axis
-    in_order = first.ndim == depth and first.flatten().tolist() == list(range(len(first)))
-    return axis if axis == used[0] and in_order and len(first) > 1 else None
+    if axis != used[0] or first.ndim != depth or type(first) is not Tensor:  # Read no traced index.
+        return None
+    return axis if len(first) > 1 and first.flatten().tolist() == list(range(len(first))) else None
 
 
 def _dims(args: dict[str, Any], ndim: int) -> list[int]:

@@ -19,7 +19,7 @@ from torch.overrides import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from privacy.opacus_bridge import generators
-from privacy.opacus_bridge.operations import Rows
+from privacy.opacus_bridge.operations import Drawn, Mixed, Rows
 from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
 
 # The first kind reads at most the shape of a tensor that it is given.
@@ -57,9 +57,11 @@ class RandomRows(TorchFunctionMode):
         out = func(*args, **kwargs)
         if trace.records not in out.shape or out.requires_grad or len(tensors) > 1:
             return out
-        layout: Any = Rows(out.shape.index(trace.records))
+        layout = _drawn(out, trace)
         for number in (each for each in (*args, *kwargs.values()) if isinstance(each, float)):
-            layout = trace.constants.admit(func.__name__, layout, number, counted=trace.counted)
+            verdict = trace.constants.admit(func.__name__, layout, number, counted=trace.counted)
+            if isinstance(verdict, Mixed):
+                return out
         return traced(out, trace, layout)
 
 
@@ -71,10 +73,12 @@ def close() -> None:
             _push_mode(mode)
 
 
+def _drawn(tensor: Tensor, trace: Trace) -> Drawn:
+    return Drawn(tuple(Rows(i) for i, size in enumerate(tensor.shape) if size == trace.records))
+
+
 def _joined(tensor: Tensor, trace: Trace) -> Tensor:
-    if trace.records not in tensor.shape:
-        return tensor
-    return joined(tensor, trace, tensor.shape.index(trace.records))
+    return joined(tensor, trace, _drawn(tensor, trace)) if trace.records in tensor.shape else tensor
 
 
 atexit.register(close)

@@ -24,12 +24,14 @@ from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import BY_POSITION, Constants, common_row
 from privacy.opacus_bridge.operations import (
     Call,
+    Drawn,
     Layout,
     Mixed,
     Reduced,
     Rows,
     is_linear,
     layout_after,
+    readings,
     row_axes,
 )
 
@@ -58,6 +60,7 @@ class Trace:
     constants: Constants
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
+    counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
     checked: bool = False  # Whether its loss has passed `check_loss`.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
 
@@ -98,7 +101,7 @@ class Traced(Tensor):
         return self._made_as if self._write is _last_write(self) else _OVERWRITTEN
 
     def _plain(self, *, escapes: bool = True) -> Tensor:
-        if escapes:
+        if escapes and not isinstance(self._layout, Drawn):
             self._trace.note_read()
         with torch._C._DisableTorchDispatch():
             return self.detach()
@@ -144,7 +147,8 @@ class Traced(Tensor):
 
     def _note_count(self) -> None:
         """Libraries read sizes only to check them, apart from the means in torch's losses."""
-        self._trace.counted |= not _caller(3).startswith(("torch.", "opacus.", "privacy."))
+        if not (place := _caller(3))[0].startswith(("torch.", "opacus.", "privacy.")):
+            self._trace.counted, self._trace.counted_at = True, place
 
 
 class Accumulator(Tensor):
@@ -212,8 +216,11 @@ def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
     return None
 
 
-def _caller(depth: int) -> str:
-    return str(sys._getframe(depth).f_globals.get("__name__"))
+def _caller(depth: int) -> tuple[str, int]:
+    frame = sys._getframe(depth)
+    if frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back or frame
+    return str(frame.f_globals.get("__name__")), frame.f_lineno
 
 
 def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
@@ -262,9 +269,9 @@ def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
                 )
 
 
-def joined(tensor: Tensor, trace: Trace, axis: int) -> Tensor:
-    """An untraced tensor with a row for each record on that axis, now checked and traced."""
-    return tensor + traced(tensor.new_zeros(tensor.shape), trace, Rows(axis))
+def joined(tensor: Tensor, trace: Trace, layout: Layout) -> Tensor:
+    """A tensor that has met no record, now checked and traced as having that layout."""
+    return tensor + traced(tensor.new_zeros(tensor.shape), trace, layout)
 
 
 def traced(value: Any, trace: Trace, layout: Layout, *, is_gradient: bool = False) -> Any:
@@ -321,7 +328,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if each is not None
     ]
     inputs = [(key, each) for key, each in values if isinstance(each, Traced)]
-    trace = inputs[0][1]._trace
+    private = [each for _, each in inputs if not isinstance(each._layout, Drawn)]
+    trace = (private or [inputs[0][1]])[0]._trace
     if torch._C._current_graph_task_id() != -1 and not trace.in_backward_code:
         trace.escape = trace.escape or _READ  # The results of a backward pass are not traced.
         return func(*args, **kwargs)
@@ -329,6 +337,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         writes = ["running_mean", "running_var"]
     written = [each for key, each in values if key in writes]
     if outside := [each for each in written if not isinstance(each, Traced)]:
+        if not private:
+            return func(*args, **kwargs)
         _refuse_writes(outside)
     seen: list[tuple[str, Tensor, Any]] = [(key, each, each._layout) for key, each in inputs]
     if torch.Tag.inplace_view in tags and name != "set":  # Its input changes only in shape.
@@ -349,30 +359,37 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name != "index" or any(k == "indices" and t.dtype == torch.bool for k, t in inputs)
     )
     if outside or sized_by_values or not isinstance(first, Tensor):
-        for _, each in inputs:
+        for each in private:
             each._trace.note_read()
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
     constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
     layout: Layout
-    if any(each._trace is not trace for _, each in inputs):
+    if any(each._trace is not trace for each in private):
         layout = Mixed("it uses a tensor that was computed from another batch")
     elif mixed:
         layout = mixed[0]
     elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
         layout = _OVERWRITTEN
+    elif not isinstance(first, Tensor):
+        return out
     elif trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
         layout = Rows(0)
     elif trace.escape:
         layout = trace.escape
     else:
         call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
-        layout = layout_after(call, seen)
-        counted = trace.counted or (layout == Reduced("sum") and _caller(4) == F.__name__)
-        for key, value in constants:
-            if not isinstance(layout, Mixed) and (
-                isinstance(value, Tensor) or value != defaults[key]
-            ):
-                layout = _with_constant(call, seen[0], layout, key, value, counted=counted)
+        stale = {id(each) for _, each in inputs if each._trace is not trace}
+        seen = [(key, each, Drawn(()) if id(each) in stale else was) for key, each, was in seen]
+        given = [(k, v) for k, v in constants if isinstance(v, Tensor) or v != defaults[k]]
+        ways = [seen] if len(private) == len(seen) else readings(call, seen)
+        place = _caller(4)
+        found = [_layout_with(call, trace, way, given, place) for way in ways]
+        if private or any(getattr(each, "requires_grad", False) for _, each in values):
+            found.sort(key=lambda each: isinstance(each, Mixed))
+            layout = found[0] if found else BY_POSITION
+        else:
+            layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
+    trace.counted_at = None
     gradients = [key for key, each in inputs if each._is_gradient]
     if gradients and not is_linear(name, gradients, len(inputs)):
         layout = Mixed(f"`{name}` is not linear in the gradient")
@@ -383,14 +400,30 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return out if outside else traced(out, trace, layout, is_gradient=bool(gradients))
 
 
+def _layout_with(
+    call: Call, trace: Trace, inputs: list[Any], constants: list[Any], place: tuple[str, int]
+) -> Layout:
+    """The layout of a result. Inputs that have no layout count among the constants."""
+    sources = [each for each in inputs if each[2]]
+    layout = layout_after(call, sources)
+    # torch's losses take their own means.
+    in_loss = layout == Reduced("sum") and place[0] == F.__name__ and call.name == "div"
+    counted, evident = trace.counted or in_loss, place == trace.counted_at or in_loss
+    for key, value in constants + [each[:2] for each in inputs if not each[2]]:
+        if isinstance(layout, Mixed):
+            break
+        scales = counted and call.name in ("mul", "div")
+        layout = (
+            scales
+            and trace.constants.by_size(call.name, layout, value, call.records, evident=evident)
+        ) or _with_constant(call, trace, sources[0], layout, key, value, counted=counted)
+    return layout
+
+
 def _with_constant(
-    call: Call, source: Any, layout: Layout, key: str, value: Any, *, counted: bool
+    call: Call, trace: Trace, source: Any, layout: Layout, key: str, value: Any, *, counted: bool
 ) -> Layout:
     """The layout of a result that takes this untraced value, as well as a traced `source`."""
-    trace = source[1]._trace
-    scales = counted and call.name in ("mul", "div")
-    if scales and (sized := trace.constants.by_size(call.name, layout, value, call.records)):
-        return sized
     if isinstance(value, Tensor):
         for rows in row_axes(call, key, value, source) if isinstance(source[2], Rows) else ():
             if call.name == "index" and source[0] == "self" and value is _first_index(call, source):

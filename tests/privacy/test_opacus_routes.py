@@ -457,3 +457,30 @@ def test_a_clip_that_is_set_by_hand_must_be_declared_public():
     loop.train()
     loop.optimizer.max_grad_norm = loop.net.bias.grad_sample.norm(dim=1).median().item()
     loop.refuses("changed by hand", charges=2)
+
+
+TABLE = torch.rand(2 * RECORDS, generator=_SEEDED)
+BY_CHANCE = {
+    "table": lambda x: x * TABLE[(x[:, :1] > 0).long()],
+    "table by a draw": lambda x: x * TABLE[torch.randint(RECORDS, (len(x),))][:, None],
+    "samples": lambda x: (x + 0.1 * torch.randn(RECORDS, len(x), 4)).mean(0),
+    "mean of samples": lambda x: x + torch.randn(RECORDS, len(x), 4).mean(0),
+    "shared draw": lambda x: (x[..., None] * declare_public(torch.rand(RECORDS))).sum(2),
+    "constant": lambda x: x.view(len(x), -1) / RECORDS / (2 * RECORDS) * RECORDS,
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANCE)
+def test_a_size_that_equals_the_batchs_by_chance_is_not_refused(name):
+    loop = Loop()
+    loop.train(BY_CHANCE[name], lambda x: x.sum().item(), passes=3)
+    assert loop.ledger.charges == 3
+
+
+def test_random_rows_that_pass_through_a_layer_stay_with_their_records():
+    def net(use):
+        layers = nn.Linear(4, 2), nn.Linear(4, 4)
+        return Net(lambda x, f, g: f(x + use(g(torch.randn(len(x), RECORDS, 4)))), *layers)
+
+    Loop(net(lambda h: h.mean(1))).train()
+    Loop(net(lambda h: h.mean(0))).refuses("could change the gradients")

@@ -313,6 +313,22 @@ def test_a_declared_sum_may_be_divided_by_a_constant():
     assert 0 < moved_by_one_record(VECTORS, Net, loss, loss_reduction="sum") < 1.001
 
 
+@pytest.mark.parametrize(
+    ("declared", "loss"),
+    [
+        ("mean", lambda terms, n: terms.sum() / RECORDS / n),
+        ("mean", lambda terms, n: terms.mean() / RECORDS),
+        ("sum", lambda terms, n: terms.sum() / RECORDS),
+        ("sum", lambda terms, n: (terms * RECORDS).mean() * n),
+    ],
+)
+def test_a_constant_may_equal_the_size_in_a_loop_that_counts(declared, loss):
+    loop = Loop(loss_reduction=declared)
+    for _ in range(2):
+        loop.train(lambda o, y: loss(each(o, y), len(y)))
+    assert loop.ledger.charges == 2
+
+
 def test_another_function_of_the_batchs_size_is_refused_when_it_changes():
     loop = Loop()
     pieces = BatchMemoryManager(
