@@ -60,6 +60,7 @@ class WatchedSampler(UniformWithReplacementSampler):
 
     sample_rate: float
     dataset: object
+    vouched: bool
     on_delivery: Callable[[], None]
     _waiting: list[Batch]
     _epoch: _Epoch | None = None  # The pass whose iterator is asking for draws just now.
@@ -74,26 +75,13 @@ class WatchedSampler(UniformWithReplacementSampler):
                 "the loader does not make Poisson draws in one process: pass the one that "
                 "make_private returns with poisson_sampling=True"
             )
-        if getattr(loader.collate_fn, "rand_on_empty", False):
-            raise UnaccountableLoop(
-                "rand_on_empty adds a random record to empty draws: turn it off"
-            )
-        collate: Any = loader.collate_fn
-        while inner := getattr(collate, "wrapped_collator_fn", None) or getattr(
-            collate, "keywords", {}
-        ).get("collate_fn"):  # Opacus's wrapper for empty draws is a partial before version 1.6.
-            collate = inner
-        if collate is not default_collate and not vouched:
-            raise UnaccountableLoop(
-                "a collate_fn sees the whole batch, and padding to its longest record lets that "
-                "record change the others. Pad each record to a fixed length in the data set, and "
-                f"use the default collate_fn. {VOUCH}"
-            )
+        _check_collate(loader, vouched=vouched)
         if sampler not in _SAMPLERS:
             sampler.__class__ = cls  # A loader does not let its sampler be replaced.
             sampler.dataset, sampler._waiting, sampler.constants = loader.dataset, [], Constants()
             loader._iterator = None  # Persistent workers that have started are not watched.
             _SAMPLERS.add(sampler)
+        sampler.vouched = vouched
         return sampler
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -200,8 +188,9 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     """The iterator that `start` makes for `loader`, watched if its sampler is."""
     sampler = _inner_sampler(loader)
     if type(sampler) is WatchedSampler and sampler in _SAMPLERS:
+        _check_collate(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
         epoch = _Epoch(getattr(loader.batch_sampler, "max_batch_size", None))
-        return _Deliveries(sampler, epoch, partial(_start_secretly, loader, start))
+        return _Deliveries(sampler, epoch, partial(_start_secretly, loader, start, sampler.vouched))
     for watched in list(_SAMPLERS):
         if watched.dataset is loader.dataset:  # These batches are private too, and not traced.
             watched.constants.read = True
@@ -210,16 +199,32 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     return start()
 
 
-def _start_secretly(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
+def _check_collate(loader: DataLoader[Any], *, vouched: bool) -> None:
+    if getattr(loader.collate_fn, "rand_on_empty", False):
+        raise UnaccountableLoop("rand_on_empty adds a random record to empty draws: turn it off")
+    collate: Any = loader.collate_fn
+    while inner := getattr(collate, "wrapped_collator_fn", None) or getattr(
+        collate, "keywords", {}
+    ).get("collate_fn"):  # Opacus's wrapper for empty draws is a partial before version 1.6.
+        collate = inner
+    if collate is not default_collate and not vouched:
+        raise UnaccountableLoop(
+            "a collate_fn sees the whole batch, and padding to its longest record lets that "
+            "record change the others. Pad each record to a fixed length in the data set, and "
+            f"use the default collate_fn. {VOUCH}"
+        )
+
+
+def _start_secretly(loader: DataLoader[Any], start: Callable[[], Any], vouched: bool) -> Any:
     """An iterator that makes each batch by `generators.fetch`, here or in its workers."""
     init = loader.worker_init_fn
-    loader.worker_init_fn = partial(generators.start_worker, init)
+    loader.worker_init_fn = partial(generators.start_worker, init, vouched)
     try:
         batches = start()
     finally:
         loader.worker_init_fn = init
     if (fetcher := getattr(batches, "_dataset_fetcher", None)) is not None:
-        fetcher.fetch = partial(generators.fetch, fetcher, type(fetcher).fetch)
+        fetcher.fetch = partial(generators.fetch, fetcher, vouched)
     return batches
 
 

@@ -43,24 +43,32 @@ def keep_secret() -> None:
             _secret_seeds[generator] = generator.initial_seed()
 
 
-def fetch(fetcher: Any, original: Callable[[Any, Any], Any], rows: Any) -> Any:
-    """A batch of the data set, made with secret seeds in all the generators that it reaches."""
+def fetch(fetcher: Any, vouched: bool, rows: Any) -> Any:
+    """A batch of the data set, made with secret seeds in all the generators that it reaches.
+
+    `__getitems__` could pad to the longest record, so it gets one at a time unless `vouched` for.
+    """
+    several = getattr(fetcher.dataset, "__getitems__", None)
     for _ in range(2):  # A data set may make its generator when it is first used.
         reseed()
         found = _reachable(fetcher.dataset, fetcher.collate_fn)
         for generator in found.values():
             _seed(generator)
-        batch = original(fetcher, rows)
+        if several and vouched:
+            items = several(rows)
+        else:
+            items = [several([row])[0] if several else fetcher.dataset[row] for row in rows]
+        batch = fetcher.collate_fn(items)
         if _reachable(fetcher.dataset, fetcher.collate_fn).keys() <= found.keys():
             break
     return batch
 
 
-def start_worker(init: Callable[[int], None] | None, worker: int) -> None:
+def start_worker(init: Callable[[int], None] | None, vouched: bool, worker: int) -> None:
     """A `worker_init_fn` that runs the loader's own, and then has each batch made by `fetch`."""
     if init is not None:
         init(worker)
-    _MapDatasetFetcher.fetch = partialmethod(fetch, _MapDatasetFetcher.fetch)  # type: ignore[method-assign, assignment]
+    _MapDatasetFetcher.fetch = partialmethod(fetch, vouched)  # type: ignore[method-assign, assignment]
 
 
 def _seed(generator: Any) -> None:

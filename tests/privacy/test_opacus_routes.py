@@ -484,3 +484,22 @@ def test_random_rows_that_pass_through_a_layer_stay_with_their_records():
 
     Loop(net(lambda h: h.mean(1))).train()
     Loop(net(lambda h: h.mean(0))).refuses("could change the gradients")
+
+
+class Centred(TensorDataset):
+    def __getitems__(self, rows):
+        return list(zip(X[rows] - X[rows].mean(0), Y[rows], strict=True))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_set_is_asked_for_one_record_at_a_time(workers):
+    data = torch.utils.data.Subset(Centred(X, Y), range(RECORDS))
+    x, _ = next(iter(Loop(data=data, num_workers=workers).loader))
+    assert x.tolist() == [[0] * 4] * RECORDS
+
+
+def test_a_collate_function_is_refused_in_a_loader_that_shares_the_draws():
+    loop = Loop()
+    data, draws = loop.loader.dataset, loop.loader.batch_sampler
+    loop.loader = DataLoader(data, batch_sampler=draws, collate_fn=list)
+    loop.refuses("collate_fn")
