@@ -142,11 +142,14 @@ class Meter:
         noise = float(optimizer.noise_multiplier * (optimizer.max_grad_norm / clip))
         step = SubsampledGaussian(noise_multiplier=noise, clip=clip, rate=rate)
         ledger, client, channel, *_ = self.payer
-        if self.payer.bare and not ledger.charges and _has_history(optimizer):
+        accountant = _accountant_of(optimizer)
+        steps = sum(count for *_, count in accountant.history) if accountant is not None else 0
+        charged = getattr(accountant, "_charged", 0)  # In this process, to any ledger.
+        if steps > max(ledger.charges, 0 if self.payer.bare else charged):
             raise UnaccountableLoop(
-                "Opacus's accountant holds earlier steps, as after load_checkpoint, and a new "
-                "Budget would forget them. From the first job on, pass Ledger(budget, path=...), "
-                "which carries the spend from one job to the next"
+                f"Opacus's accountant holds {steps} earlier steps, as after load_checkpoint, and "
+                f"the ledger only {ledger.charges}. From the first job on, pass "
+                "Ledger(budget, path=...), which carries the spend from one job to the next"
             )
         if (gate := ledger.gate) is None:
             self._freeze(optimizer, step)
@@ -156,6 +159,8 @@ class Meter:
                 'which the budget was planned. To let steps differ, attach it with gate="filter"'
             )
         ledger.charge(client, step, channel)
+        if accountant is not None:
+            accountant._charged = charged + 1
 
     def _freeze(self, optimizer: DPOptimizer, step: SubsampledGaussian) -> None:
         """Choose the gate from the first step's public parameters, before anything is released.
@@ -199,10 +204,10 @@ def _check_noise(optimizer: DPOptimizer) -> None:
         raise UnaccountableLoop("noise_multiplier and max_grad_norm must be positive and finite")
 
 
-def _has_history(optimizer: DPOptimizer) -> bool:
-    """Whether the accountant behind the optimizer's step hook has counted any step."""
+def _accountant_of(optimizer: DPOptimizer) -> IAccountant | None:
+    """The accountant behind the optimizer's step hook."""
     cells = getattr(optimizer.step_hook, "__closure__", None) or ()
-    return any(isinstance(c.cell_contents, IAccountant) and c.cell_contents.history for c in cells)
+    return next((c.cell_contents for c in cells if isinstance(c.cell_contents, IAccountant)), None)
 
 
 def _has_scheduler(optimizer: DPOptimizer, *kinds: type) -> bool:

@@ -513,8 +513,24 @@ def test_a_second_budget_is_refused():
         loop.attach(AMPLE)
 
 
-def test_a_bare_budget_refuses_to_forget_the_steps_of_a_loaded_checkpoint():
+@pytest.mark.parametrize("kept", ["a budget", 0, 4, 5])
+def test_the_ledger_must_hold_the_steps_of_a_loaded_checkpoint(kept):
+    loop, ledger = Loop(), Ledger(AMPLE)
+    for _ in range(0 if kept == "a budget" else kept):
+        ledger.charge(0, SubsampledGaussian(noise_multiplier=3, rate=0.1))
+    loop.attach(AMPLE if kept == "a budget" else ledger)
+    loop.engine.accountant.history = [(3.0, 0.1, 5)]  # As load_checkpoint leaves it.
+    if kept == 5:
+        loop.train(loop.loader)
+        assert ledger.charges == 15
+    else:
+        loop.refuses("earlier steps", loop.loader)
+
+
+def test_one_engine_may_serve_a_ledger_for_each_client():
     loop = Loop()
-    loop.attach(AMPLE)
-    loop.engine.accountant.history = [(1.0, 0.1, 50)]  # As load_checkpoint leaves it.
-    loop.refuses("earlier steps", loop.loader)
+    for ledger in Ledger(AMPLE), Ledger(AMPLE):
+        loop.attach(ledger)
+        loop.train(loop.loader)
+        loop.make_private()
+        assert ledger.charges == 10
