@@ -64,6 +64,8 @@ class WatchedSampler(UniformWithReplacementSampler):
     on_delivery: Callable[[], None]
     _waiting: list[Batch]
     _epoch: _Epoch | None = None  # The pass whose iterator is asking for draws just now.
+    _stepped = False
+    _chose = False  # Whether the loop has dropped a batch for what it held.
     constants: Constants
 
     @classmethod
@@ -114,15 +116,13 @@ class WatchedSampler(UniformWithReplacementSampler):
                 "make_private returned. Do not repeat or store batches, or use another loader"
             )
         passed_over, taken = waiting[: -len(rows)], waiting[-len(rows) :]
-        for batch in passed_over:
-            batch.epoch.skipped = True
-        # A loop may break off with a batch in hand. It may not run on to the end without it, or
-        # start a new pass in place of an empty draw.
-        avoided = any(b.epoch.ended or not (b.rows or b.epoch.trained) for b in passed_over)
-        if avoided or any(b.epoch.skipped for b in taken):
+        self.pass_over(passed_over)
+        chose, self._chose = self._chose, False
+        if chose or any(b.epoch.skipped for b in taken):
             raise UnaccountableLoop(
                 "a batch was delivered and never stepped on. Step on every batch of a pass, "
-                "empty ones too, before fetching the next"
+                "small and empty ones too, before fetching the next. To break off a pass, do so "
+                "after a step or before looking at the batch"
             )
         for batch, found in zip(taken, rows, strict=True):
             if batch.rows != found:
@@ -131,8 +131,18 @@ class WatchedSampler(UniformWithReplacementSampler):
                     "the whole batch just delivered, with one row per record: keep tokens out of "
                     "the batch axis, check batch_first, and split only by BatchMemoryManager"
                 )
-            batch.epoch.trained = True
+            batch.epoch.trained = self._stepped = True
         return taken
+
+    def pass_over(self, batches: list[Batch]) -> None:
+        """Note batches that will never be stepped on, and whether the loop may have chosen them."""
+        for epoch, _, rows, _, trace in batches:
+            epoch.skipped = True
+            if epoch.trained:  # A loop may break off with a batch in hand that it has not seen.
+                self._chose |= epoch.ended or trace.counted or trace.escape is not None
+            else:  # It may look at a batch, but not draw again in place of one of the wrong size.
+                only_counted = self._stepped and trace.counted and trace.escape is None
+                self._chose |= epoch.ended or only_counted or not rows
 
 
 class _Deliveries:
@@ -195,6 +205,7 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
         if watched.dataset is loader.dataset:  # These batches are private too, and not traced.
             watched.constants.read = True
             if not isinstance(sampler, UniformWithReplacementSampler):
+                watched.pass_over(watched._waiting)
                 watched._waiting = []  # The next batch may not be a Poisson draw.
     return start()
 

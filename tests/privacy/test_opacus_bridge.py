@@ -256,6 +256,20 @@ def test_a_skipped_batch_is_refused(skipped):
     assert ledger.charges == skipped
 
 
+@pytest.mark.parametrize("evaluates", [False, True])
+@pytest.mark.parametrize("step", [0, 3])
+def test_breaking_off_at_a_batch_of_the_wrong_size_is_refused(step, evaluates):
+    loop = Loop()
+    ledger = loop.attach(AMPLE)
+    loop.train(loop.loader)
+    loop.train(itertools.islice(batches := iter(loop.loader), step))
+    assert len(next(batches)[0]) < 200
+    if evaluates:
+        list(loop.plain_loader)
+    loop.refuses("small and empty", loop.loader)
+    assert ledger.charges == 10 + step
+
+
 def test_looking_evaluating_and_breaking_off_are_harmless():
     loop = Loop()
     ledger = loop.attach(AMPLE)
