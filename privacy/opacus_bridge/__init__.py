@@ -2,10 +2,11 @@
 
 The bridge charges what a loop did, or refuses the step. It follows each batch through the model and
 the loss to see that records stay apart, and makes the draws and the noise itself. Opacus takes its
-sampling rate and divisor from the true number of records, so epsilon holds with that number taken
-as public.
+sampling rate and divisor from the true number of records, so epsilon takes that number as public
+unless the caller declares another.
 """
 
+import math
 from typing import Any, get_args
 
 from opacus.optimizers import DPOptimizer
@@ -31,6 +32,8 @@ def attach_budget(
     channel: str = "update",
     *,
     gate: GateKind | None = None,
+    records: int | None = None,
+    batch_size: int | None = None,
     records_kept_apart: bool = False,
 ) -> Ledger:
     """Charge each `optimizer.step()` before its noise is drawn, and return the ledger.
@@ -49,6 +52,10 @@ def attach_budget(
         gate: The gate to freeze at the first step, if the ledger has none yet. A `"plan"` admits
             the most steps like the first, and a `"filter"` lets the noise and rate change. The
             default is a plan for a `Budget` with no Opacus scheduler, and otherwise a filter.
+        records: A public count of the records, which need not be exact. With `batch_size`, it sets
+            the sampling rate, the steps in a pass and the divisor. Without it, Opacus takes them
+            from the true count, which the weights can then reveal.
+        batch_size: The batch size to expect if there are that many `records`.
         records_kept_apart: Your statement that no record's loss depends on the rest of its batch,
             in the collate function, the model or the loss, and that the loss ends in Opacus's
             `loss_reduction`. It admits code that the bridge cannot follow, such as a
@@ -56,6 +63,11 @@ def attach_budget(
     """
     if gate not in (None, *get_args(GateKind)):
         raise ValueError(f"gate must be one of {get_args(GateKind)}, not {gate!r}")
+    size = None
+    if (records, batch_size) != (None, None):
+        if not (records and batch_size and 1 <= batch_size <= records < math.inf):
+            raise ValueError("pass both records and batch_size, with 1 <= batch_size <= records")
+        size = records, batch_size
     earlier = following.payer_of(optimizer)
     if isinstance(budget, Ledger):
         ledger, gate = budget, gate or "filter"
@@ -73,6 +85,8 @@ def attach_budget(
     if ledger.terms.scope.unit != "record":
         raise UnaccountableLoop(f"Opacus clips each record, not each {ledger.terms.scope.unit}")
     position = int(ledger.positions([0 if client is None else client])[0])
-    payer = Payer(ledger, position, channel, gate, records_kept_apart, ledger is not budget)
+    if earlier is not None and earlier.ledger is ledger and earlier.client == position:
+        size = size or earlier.size
+    payer = Payer(ledger, position, channel, gate, records_kept_apart, ledger is not budget, size)
     following.follow(optimizer, data_loader, payer)
     return ledger

@@ -39,6 +39,7 @@ class Payer(NamedTuple):
     gate: GateKind | None
     vouched: bool  # The caller's statement that their code keeps records apart.
     bare: bool  # Whether the ledger was made from a bare budget, and so knows of no earlier step.
+    size: tuple[int, int] | None  # A public count of the records, and the batch size.
 
 
 class Meter:
@@ -62,6 +63,11 @@ class Meter:
                 "noise and draws that a seed can repeat give no privacy: remove make_private's "
                 "noise_generator and the loader's generator"
             )
+        if payer.size is not None:  # These are Opacus's own formulas.
+            records, batch_size = payer.size
+            sampler.steps = math.ceil(records / batch_size)
+            sampler.sample_rate = 1 / sampler.steps
+            optimizer.expected_batch_size = records // sampler.steps
         wrapper = wrapper_of(optimizer)
         self.model, self.reduction = weakref.ref(wrapper._module), wrapper.loss_reduction
         self.wrapper = weakref.ref(wrapper)

@@ -548,3 +548,16 @@ def test_one_engine_may_serve_a_ledger_for_each_client():
         loop.train(loop.loader)
         loop.make_private()
         assert ledger.charges == 10
+
+
+@pytest.mark.parametrize("records", [200, 201, 230])
+def test_a_public_count_sets_the_rate_the_steps_and_the_divisor(records):
+    loop = Loop(records=records)
+    with pytest.raises(ValueError, match="both records and batch_size"):
+        loop.attach(AMPLE, records=250)
+    ledger = loop.attach(AMPLE, records=250, batch_size=50)
+    for _ in range(2):
+        loop.train(loop.loader)
+        assert loop.optimizer.expected_batch_size == 50
+        loop.make_private()
+    assert charged(ledger) == [(0.2, 3.0)] * 10
