@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from opacus import PrivacyEngine
+from opacus.grad_sample import grad_sample_module
 from opacus.layers.dp_rnn import DPRNNBase
 from opacus.optimizers import DPOptimizer
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
@@ -127,6 +128,7 @@ def _install() -> None:
     _wrap(torch.autograd, "backward", _backward)
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
+    _wrap(grad_sample_module, "ft_compute_per_sample_gradient", _rerun)
     _wrap(DPRNNBase, "forward", _recur)
     for owner in torch.nn.Module, torch.nn.Parameter, model.WRAPPER:
         _wrap(owner, "__reduce_ex__", _reduce)
@@ -235,6 +237,10 @@ def _recur(layer: torch.nn.Module, original: "partial[Any]") -> Any:
             "another's other layers. Pad to a fixed length, or sort the batch in its collate_fn"
         )
     return original()
+
+
+def _rerun(layer: torch.nn.Module, original: "partial[Any]") -> Any:
+    return gradients.alone(original.func, *original.args) if layer in _FOLLOWED else original()
 
 
 def _note_layer_hooks(hooks: Any, original: Callable[[], None]) -> None:

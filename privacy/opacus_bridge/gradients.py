@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge.tracing import RERUNS, untraced
 
 UNEVEN = "some layers or losses do not have one row per record: keep tokens out of the batch axis"
 Sampler = Callable[[Any, list[Tensor], Tensor], dict[nn.Parameter, Tensor]]
@@ -58,7 +59,7 @@ def mended_samplers(hooks: Any) -> Any:
     samplers = dict(getattr(hooks, "GRAD_SAMPLERS", {}))
     for kind, sampler in samplers.items():
         if not getattr(sampler, "__module__", "").startswith("opacus."):
-            samplers[kind] = partial(_one_by_one, sampler)
+            samplers[kind] = partial(alone, partial(_one_by_one, sampler))
         elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
             samplers[kind] = partial(_convolution, sampler)
     return _replaced(hooks, GRAD_SAMPLERS=samplers)
@@ -73,6 +74,16 @@ def _convolution(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: 
     unpadded = copy.copy(layer)
     unpadded.padding = (0,) * len(layer.kernel_size)
     return sampler(unpadded, [padded.flatten().view(padded.shape)], backprops)
+
+
+def alone(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
+    """Run a layer's own code, which may reach no tensor of a batch but those that it is given."""
+    inputs, backprops = list(map(untraced, inputs)), untraced(backprops)
+    RERUNS.append(layer)
+    try:
+        return sampler(layer, inputs, backprops)
+    finally:
+        RERUNS.pop()
 
 
 def _one_by_one(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
@@ -125,7 +136,9 @@ def _gradients(hooks: Any, calls: list[_Call]) -> Iterator[_Gradient]:
             found = shortcut(layer, inputs[0], _wide(backprops))
             yield from (each for each in found if each.parameter.requires_grad)
             continue
-        sampler = hooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
+        sampler = hooks.GRAD_SAMPLERS.get(
+            type(layer), partial(alone, ft_compute_per_sample_gradient)
+        )
         for p, rows in sampler(layer, inputs, backprops).items():
             if p.requires_grad:
                 partial_sums[p] = _wide(rows) + partial_sums.get(p, 0)

@@ -75,7 +75,7 @@ class Meter:
         self.optimizer, self.sampler, self.payer = weakref.ref(optimizer), sampler, payer
         self._summed: list[tuple[Batch, float]] = []  # The open sum's batches, and their clips.
         self._snapshot: Snapshot | None = None
-        self._clip: float | None = None  # That of the last step.
+        self._clips: list[float] = []  # Those of the last step.
         self._scheduled = False
         sampler.on_delivery, sampler.constants.reduction = self._take_snapshot, self.reduction
         if any(p.summed_grad is not None for p in optimizer.params):
@@ -115,20 +115,23 @@ class Meter:
             raise UnaccountableLoop(
                 f"grad_sample has changed since the backward pass. {tracing.VOUCH}"
             )
-        self._check_clip(optimizer)
+        self._check_clip(optimizer, clipped.clip)
         self._summed += [(batch, clipped.clip) for batch in batches]
 
-    def _check_clip(self, optimizer: DPOptimizer) -> None:
-        """A clip that follows the raw norms shows them in the size of the noise."""
-        clip = float(optimizer.max_grad_norm)
-        if self._clip not in (None, clip) and not is_declared(clip):
-            self._scheduled = self._scheduled or _has_scheduler(optimizer, _GradClipScheduler)
-            if not self._scheduled:
-                raise UnaccountableLoop(
-                    "max_grad_norm was changed by hand, and may follow the records' raw norms. If "
-                    "it follows only the step or public data, set it to declare_public(value)"
-                )
-        self._clip = clip
+    def _check_clip(self, optimizer: DPOptimizer, applied: float) -> None:
+        """A clip that follows the raw norms shows them in the size of the noise or of the sum."""
+        clips = [optimizer.max_grad_norm, *getattr(optimizer, "max_grad_norms", ())]
+        if isinstance(optimizer, DPOptimizerFastGradientClipping):
+            clips.append(applied)
+        for place, (before, clip) in enumerate(zip(self._clips, clips, strict=False)):
+            if before != float(clip) and not is_declared(clip):
+                self._scheduled = self._scheduled or _has_scheduler(optimizer, _GradClipScheduler)
+                if place or not self._scheduled:  # A scheduler sets only the first.
+                    raise UnaccountableLoop(
+                        "max_grad_norm was changed by hand, and may follow the records' raw norms. "
+                        "If it follows only the step or public data, use declare_public(value)"
+                    )
+        self._clips = list(map(float, clips))
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""

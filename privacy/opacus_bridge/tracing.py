@@ -36,6 +36,7 @@ from privacy.opacus_bridge.operations import (
 )
 
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
+RERUNS: list[nn.Module] = []  # The layer whose per-record gradients are being computed just now.
 VOUCH = "If you know that your code keeps records apart, pass records_kept_apart=True"
 WRITTEN = (
     "a private batch would be written into a buffer or parameter of the model, with no noise. Put "
@@ -319,6 +320,12 @@ def _signature(func: Any) -> _Signature:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if RERUNS:
+        raise UnaccountableLoop(
+            f"{type(RERUNS[-1]).__name__} has parameters and uses a tensor of the batch that is not "
+            "its input, so Opacus would give each record all of its rows. Join that tensor to the "
+            "input, or use it outside the layer"
+        )
     name, defaults, writes, operands, tags = _signature(func)
     named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     values = [

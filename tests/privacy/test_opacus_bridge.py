@@ -21,7 +21,7 @@ from privacy import (
     UnaccountableLoop,
     calibrate,
 )
-from privacy.opacus_bridge import attach_budget, draws, meter
+from privacy.opacus_bridge import attach_budget, declare_public, draws, meter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -561,3 +561,22 @@ def test_a_public_count_sets_the_rate_the_steps_and_the_divisor(records):
         assert loop.optimizer.expected_batch_size == 50
         loop.make_private()
     assert charged(ledger) == [(0.2, 3.0)] * 10
+
+
+@pytest.mark.parametrize("mode", ["per_layer", "ghost"])
+def test_the_clips_that_are_applied_may_change_only_if_declared_public(mode):
+    loop = Loop(**MODES[mode])
+    ledger = loop.attach(AMPLE)
+
+    def set_clip(clip):
+        if mode == "ghost":
+            loop.model.max_grad_norm = clip
+        else:
+            loop.optimizer.max_grad_norms = [clip, 0.5]
+
+    loop.train(loop.loader)
+    set_clip(declare_public(0.875))
+    loop.train(loop.loader)
+    set_clip(0.625)
+    loop.refuses("changed by hand", loop.loader)
+    assert ledger.charges == 20

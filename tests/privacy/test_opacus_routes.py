@@ -503,3 +503,22 @@ def test_a_collate_function_is_refused_in_a_loader_that_shares_the_draws():
     data, draws = loop.loader.dataset, loop.loader.batch_sampler
     loop.loader = DataLoader(data, batch_sampler=draws, collate_fn=list)
     loop.refuses("collate_fn")
+
+
+class Film(nn.Module):
+    condition = None
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return x * self.weight * Film.condition
+
+
+@pytest.mark.parametrize("mode", [*MODES, "functorch"])
+def test_a_layer_with_parameters_may_use_no_rows_but_its_input(mode, monkeypatch):
+    monkeypatch.setattr(Film, "condition", torch.ones(4))
+    loop = Loop(nn.Sequential(Film(), nn.Linear(4, 2)), mode=mode)
+    loop.train()
+    loop.refuses("not its input", edited(lambda x: setattr(Film, "condition", x)), charges=1)
