@@ -141,7 +141,7 @@ class WatchedSampler(UniformWithReplacementSampler):
             if epoch.trained:  # A loop may break off with a batch in hand that it has not seen.
                 self._chose |= epoch.ended or trace.counted or trace.escape is not None
             else:  # It may look at a batch, but not draw again in place of one of the wrong size.
-                only_counted = self._stepped and trace.counted and trace.escape is None
+                only_counted = self._stepped and trace.counted and not (trace.used or trace.escape)
                 self._chose |= epoch.ended or only_counted or not rows
 
 

@@ -160,7 +160,16 @@ def _make_private(_: PrivacyEngine, original: Callable[[], Any]) -> Any:
         # Other records may be another client's. Their steps are refused until the user says whose.
         if len(meter.payer.ledger) == 1 or meter.sampler.dataset is loader.dataset:
             follow(optimizer, loader, meter.payer, inherited=True)
+        else:
+            unmetered = optimizer.pre_step
+            vars(optimizer).update(pre_step=partial(_unnamed_step, unmetered), _unmetered=unmetered)
     return made
+
+
+def _unnamed_step(pre_step: Any, closure: Any = None) -> Any:
+    """Refuse the step before Opacus's accountant counts it."""
+    _refuse_unpaid_step(pre_step.__self__.original_optimizer)
+    return pre_step(closure)
 
 
 def _backward(losses: Any, original: Callable[[], None]) -> None:

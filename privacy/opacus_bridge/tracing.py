@@ -62,6 +62,7 @@ class Trace:
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
     counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
+    used: bool = False  # Whether anything has been computed from it.
     checked: bool = False  # Whether its loss has passed `check_loss`.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
 
@@ -322,9 +323,9 @@ def _signature(func: Any) -> _Signature:
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if RERUNS:
         raise UnaccountableLoop(
-            f"{type(RERUNS[-1]).__name__} has parameters and uses a tensor of the batch that is not "
-            "its input, so Opacus would give each record all of its rows. Join that tensor to the "
-            "input, or use it outside the layer"
+            f"{type(RERUNS[-1]).__name__} has parameters and uses a tensor of the batch that is "
+            "not its input, so Opacus would give each record all of its rows. Join that tensor to "
+            "the input, or use it outside the layer"
         )
     name, defaults, writes, operands, tags = _signature(func)
     named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
@@ -396,7 +397,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             layout = found[0] if found else BY_POSITION
         else:
             layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
-    trace.counted_at = None
+    trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
     gradients = [key for key, each in inputs if each._is_gradient]
     if gradients and not is_linear(name, gradients, len(inputs)):
         layout = Mixed(f"`{name}` is not linear in the gradient")

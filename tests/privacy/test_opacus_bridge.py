@@ -280,6 +280,7 @@ def test_looking_evaluating_and_breaking_off_are_harmless():
                 break
             list(DataLoader(TensorDataset(torch.zeros(4, 3))))
             loop.train([batch])
+            [x.sum() / len(x) for x, _ in itertools.islice(loop.loader, 2)]
             list(loop.loader), list(loop.plain_loader)
     assert ledger.charges == 6
 
