@@ -48,6 +48,7 @@ class Constants:
     trained: bool = False  # Whether a loss has been accepted, with its constants.
     changing: bool = False  # Whether the last batch to be trained on brought a new one.
     brought: bool = False  # The same for the current batch.
+    size_to_come: bool = False  # Whether a constant may have been taken for its size.
 
     def admit(self, use: str, layout: Layout, value: Any, *, counted: bool) -> Layout:
         """The layout of a result that used this value, in a loop that may know the batch's size."""
@@ -79,14 +80,18 @@ class Constants:
         if key[1] in _DECLARED or not 0 < size < math.inf:
             return None
         known, times = key in self.seen, max(size, 1 / size) / records
-        tokens = round(times) if divides and not known else 1
-        if not math.isclose(times, tokens, rel_tol=1e-6):
+        if not math.isclose(times, round(times) if divides else 1, rel_tol=1e-6):  # Tokens count.
             return None
         before, after = ("sum", "mean") if divides == (size > 1) else ("mean", "sum")
         if layout == Reduced(before) and after == self.reduction:
             if known or not self.trained:  # If it is a constant after all, the size comes next.
-                self.seen |= {key, ("div" if after == "mean" else "mul", records)}
+                self.seen.add(key)
+                self.size_to_come = True
             return Reduced(after)
+        if self.size_to_come and layout == Reduced(after) == Reduced(self.reduction):
+            if not self.trained:
+                self.seen.add(key)
+            return layout
         if known or not (evident or self.trained):
             return None
         if layout == Reduced(before):
@@ -95,6 +100,7 @@ class Constants:
 
     def note_loss(self) -> None:
         self.trained, self.changing, self.brought = True, self.brought, False
+        self.size_to_come = False
 
 
 def is_declared(value: Any) -> bool:

@@ -378,12 +378,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layout = mixed[0]
     elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
         layout = _OVERWRITTEN
-    elif not isinstance(first, Tensor):
-        return out
     elif trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
         layout = Rows(0)
-    elif trace.escape:
-        layout = trace.escape
+    elif trace.escape or not isinstance(first, Tensor):
+        layout = trace.escape or _READ
     else:
         call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
         stale = {id(each) for _, each in inputs if each._trace is not trace}

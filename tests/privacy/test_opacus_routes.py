@@ -134,6 +134,7 @@ def test_columns_may_be_written_in_place():
 
 CARRIERS = {
     "in place": lambda state, x: state["mean"].lerp_(x.mean(0), 0.1),
+    "foreach": lambda state, x: torch._foreach_add_([state["mean"]], [x[0]]),
     "view": lambda state, x: state["mean"][:2].add_(x[0, :2]),
     "data": lambda state, x: state["mean"].data.add_(x.mean(0)),
     "assigned data": lambda state, x: setattr(state["mean"], "data", x.mean(0)),

@@ -318,6 +318,7 @@ def test_a_declared_sum_may_be_divided_by_a_constant():
     [
         ("mean", lambda terms, n: terms.sum() / RECORDS / n),
         ("mean", lambda terms, n: terms.mean() / RECORDS),
+        ("mean", lambda terms, n: terms.sum() / (2 * RECORDS) / (3 * n)),
         ("sum", lambda terms, n: terms.sum() / RECORDS),
         ("sum", lambda terms, n: (terms * RECORDS).mean() * n),
     ],
