@@ -217,11 +217,13 @@ def random_map(width, rank, seed=0):
 
 
 def test_two_rescalings_compose_up_to_a_rotation():
-    first, other, inputs = random_map(12, 3), random_map(12, 4, 1), torch.randn(20, 12).double()
+    first, other = random_map(12, 3), random_map(12, 4, 1)
+    inputs = torch.from_numpy(np.random.default_rng(0).normal(size=(20, 12)))
     second = InputMap(np.zeros(12), np.ones(12), other.basis, other.factors)
     stepwise = second.apply(first.apply(inputs))
     joined = first.followed_by(other.basis, other.factors).apply(inputs)
-    torch.testing.assert_close(joined @ joined.T, stepwise @ stepwise.T)
+    # A map rounds its products to 24 bits.
+    torch.testing.assert_close(joined @ joined.T, stepwise @ stepwise.T, rtol=1e-6, atol=1e-5)
 
 
 def test_one_record_changes_no_bit_of_another_under_the_map():
