@@ -48,8 +48,9 @@ class FastBackend(Backend):
                 pair, model.initial()[None], inputs[:2].clone(), targets[:2]
             )
         self.record_values = activations * 2 + sum(part.size() for part in gradients.values()) // 2
-        # Each chunk reads and writes whole models, so a large model gets larger chunks.
-        room = max(CHUNK_VALUES, 8 * model.size + 4 * model.frozen_size)
+        # A chunk costs milliseconds of Python. It also reads and writes whole models, so a large
+        # model gets larger chunks.
+        room = max(2 * CHUNK_VALUES, 8 * model.size + 4 * model.frozen_size)
         self._chunk_rows = max(1, room // self.record_values)
         model.evaluation_mode = Substituted
 
