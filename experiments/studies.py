@@ -52,6 +52,7 @@ def main(description: str | None, tables: Sequence[Callable[[Study], None]]) -> 
     parser.add_argument("--out", type=Path, default=Path("runs", "studies"))
     parser.add_argument("--mnist", type=Path, help="a copy of MNIST; default: download it")
     parser.add_argument("--fashion", type=Path, help="likewise, of Fashion-MNIST")
+    parser.add_argument("--cifar", type=Path, help="a copy of CIFAR-10")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()

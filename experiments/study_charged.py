@@ -52,6 +52,19 @@ def records(study: Study) -> None:
     accuracies(study.run("records", cases, config="fashion-record"))
 
 
+def unseen(study: Study) -> None:
+    """Raw pixels of a data set that played no part in choosing the defaults."""
+    if not study.arguments.cifar:
+        return print("The table `unseen` needs --cifar")
+    cases: dict[str, Settings] = {
+        "As it stands": {},
+        "No input statistics": RAW,
+        "No privacy": PLAIN,
+    }
+    cifar = {"data.name": "cifar10", "data.path": study.arguments.cifar}
+    return accuracies(study.run("unseen", cases, cifar))
+
+
 def methods(study: Study) -> None:
     columns = []
     for skew in (0, 1.5):
@@ -103,4 +116,4 @@ def _score(
 
 
 if __name__ == "__main__":
-    main(__doc__, [defaults, records, methods, own_tensors])
+    main(__doc__, [defaults, records, unseen, methods, own_tensors])
