@@ -13,7 +13,7 @@ class Placement:
     """How one load split the data.
 
     Attributes:
-        settings: The settings that choose the public rows and each row's client.
+        settings: The settings that choose the public rows, and each row's client and person.
         public: The numbered keys of the rows that were taken as public, in ascending order.
     """
 
@@ -22,12 +22,12 @@ class Placement:
 
 
 def placing_settings(config: DataConfig, seed: int, simulated: bool) -> dict[str, Any]:
-    keys = {"client_column", "public_fraction", "validation_fraction"}
+    keys = {"client_column", "person_column", "public_fraction", "validation_fraction"}
     settings: dict[str, Any] = {}
     if config.public_fraction or config.validation_fraction:
         settings["seed"] = config.seed or 0
     if simulated or settings:
-        keys |= {"person_column", "id_column"}
+        keys.add("id_column")
     if simulated:
         keys |= {"size_skew", "dirichlet_alpha", "shards_per_client"}
         settings |= {"partition": config.scheme, "partition seed": seed}

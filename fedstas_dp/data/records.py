@@ -28,7 +28,8 @@ _TEST = "the test set"
 _AS_GIVEN = (
     "The caller's records are taken as given, and their shape, types and column names are public. "
     "The guarantee does not cover preparation that looked at other records, such as padding to "
-    "the longest, one-hot columns for the values seen, scaling by the mean, or mixing records."
+    "the longest, one-hot columns for the values seen, scaling by the mean, mixing records, or "
+    "splitting one data set by position into clients and a test set."
 )
 _ALL_EMPTY = "every client is empty, so the shape of a record is unknown"
 log = logging.getLogger(__name__)

@@ -67,6 +67,11 @@ def read_table(
     private, identities = whole.select(rest), identities[rest]
 
     notes = ["The table's column names are taken as public."]
+    if frame is not None:
+        notes.append(
+            "The guarantee is for the data frame as given. It does not cover preparation that "
+            "looked at other rows, such as column types that a file's reader guessed."
+        )
     use = "give whatever the configuration leaves open of the scaling, categories and label set"
     use += "" if test else ", serve as evaluation data"
     if config.public_fraction:

@@ -8,7 +8,7 @@ from fedstas_dp import load_config
 from fedstas_dp.client.site import Site
 from fedstas_dp.data.load import load
 from fedstas_dp.errors import ConfigError, RunError
-from fedstas_dp.flower import keys, launch
+from fedstas_dp.flower import keys
 from fedstas_dp.flower.client.responder import Responder
 from fedstas_dp.flower.client.settings import own_data, site_settings
 from fedstas_dp.flower.public import server_data
@@ -49,6 +49,9 @@ def start(folder, monkeypatch):
             sites = [Responder(site, private / f"site-{k}") for k in range(len(names))]
             raise Started([each._records.inputs[:, -2].tolist() for each in sites])
             yield
+
+        pytest.importorskip("flwr")
+        from fedstas_dp.flower import launch
 
         monkeypatch.setattr(launch, "local_sites", local_sites)
         config = load_config({"data": {**SCHEMA, "path": folder / path}})
