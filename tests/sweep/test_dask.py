@@ -57,7 +57,7 @@ def test_a_killed_worker_loses_no_run_and_refunds_no_spend(cluster, own, out, di
     assert len(finished) == 8
     assert all(path.read_bytes() == was and audit(path).holds for path, was in finished.items())
     charges = sum(len(json.loads(report)["charges"]) for report in finished.values())
-    assert Ledger.open(ledger).charges == charges
+    assert sum(each.channel != "carried over" for each in Ledger.open(ledger).history()) == charges
 
 
 def test_the_command_uses_the_cluster(cluster, out, monkeypatch):
