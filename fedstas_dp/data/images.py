@@ -48,6 +48,12 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     files, test_files = _listed(path, labels), _listed(test_folder, labels) if test_folder else []
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
+    for label in np.flatnonzero(np.bincount(targets) == 1) if not config.labels else ():
+        if not (test_folder and (test_folder / labels[label]).is_dir()):
+            raise DataError(
+                f"{path / labels[label]} holds a single image, so its name among the classes "
+                "could show that this image is in the data. List the classes in data.labels"
+            )
     identities = numbered(contents, None if unit == "client" else mix(contents, targets))
     keys = mix(identities, hashes(map(os.fsencode, labels))[targets])
     chosen, rest = split(identities, config, "public_fraction", keys)

@@ -129,6 +129,7 @@ def test_class_folders(tmp_path):
     for name, image in images.items():
         (tmp_path / name).parent.mkdir(parents=True)
         image.save(tmp_path / name)
+    (tmp_path / "test/grey").mkdir()
     data = read(name="images", path=tmp_path, image_size=4)
     assert (data.public.encoding["labels"], data.public.input_shape) == (["grey", "red"], (3, 4, 4))
     assert np.allclose(data.records.inputs.mean((2, 3)), [[0.2] * 3, [1, 0, 0]])

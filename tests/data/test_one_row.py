@@ -124,10 +124,12 @@ def test_a_file_is_not_read_twice_through_a_link(tmp_path):
         read(tmp_path, clients=None)
 
 
-def test_an_image_counts_once(tmp_path):
+def test_an_image_names_no_class_and_counts_once(tmp_path):
     for k, name in enumerate(["a/0.png", "a/1.png", "b/2.png"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (2, 2), k).save(tmp_path / name)
+    with pytest.raises(DataError, match=r"single image.*data\.labels"):
+        load(DataConfig(name="images", path=tmp_path), 0)
     declared = DataConfig(name="images", path=tmp_path, labels="a,b")
     assert len(load(declared, 0).records.targets) == 3
     (tmp_path / "b/3.png").symlink_to("2.png")
@@ -153,12 +155,12 @@ def test_loaded_data_is_checked_and_reported_by_its_own_settings(tmp_path):
 
 def pictures(root, *folders):
     for k, folder in enumerate(folders):
-        (root / folder).mkdir(parents=True)
-        Image.new("RGB", (4, 4), (k, 0, 0)).save(root / folder / "0.png")
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4), (k, 0, 0)).save(root / folder / f"{k}.png")
 
 
 def test_validation_images_are_public_only_if_they_are_named(tmp_path, caplog):
-    pictures(tmp_path, "train/a", "train/b", "val/a")
+    pictures(tmp_path, *["train/a", "train/b"] * 2, "val/a")
     assert load(DataConfig(name="images", path=tmp_path), 0).public.test is None
     assert "name it as data.test_path" in caplog.text
     named = DataConfig(name="images", path=tmp_path, test_path=tmp_path / "val")
@@ -166,7 +168,7 @@ def test_validation_images_are_public_only_if_they_are_named(tmp_path, caplog):
 
 
 def test_a_class_of_the_test_images_needs_no_private_image(tmp_path):
-    pictures(tmp_path, "train/a", "train/c", "test/a", "test/b")
+    pictures(tmp_path, "train/a", "train/c", "train/c", "test/a", "test/b")
     assert load(DataConfig(name="images", path=tmp_path), 0).public.encoding["labels"] == [*"abc"]
 
 

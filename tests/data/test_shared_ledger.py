@@ -42,6 +42,15 @@ def test_a_table_may_gain_rows_and_keeps_its_public_ones(shared, deal, tmp_path)
     assert len(public) == 1 and not (tmp_path / "total.jsonl.1").exists()
 
 
+def test_a_ledger_keeps_to_one_person_column(shared):
+    rows = [f"{row},{k // 6 * 3 + k % 3}" for k, row in enumerate(ROWS)]
+    data = {"client_column": "site", "client_names": "s0,s1,s2", "public_fraction": None}
+    data |= {"header": "id,site,x,y,patient", "labels": "0,1", "unit": "person"}
+    shared(rows, **data, person_column="id", drop_columns="patient")
+    with pytest.raises(LedgerError):
+        shared(rows, **data, person_column="patient", drop_columns="id")
+
+
 def test_an_edit_makes_no_protected_row_public(shared):
     def public(data):
         return set(data.public.test[0][:, 0].tolist())
