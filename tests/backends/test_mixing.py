@@ -126,6 +126,30 @@ def test_removing_a_row_moves_the_sum_by_at_most_the_clip_norm(name, seed, perso
         )
 
 
+class Masks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3, 1))
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight[0] = 0
+        return x @ (self.weight * 1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_write_to_a_parameter_does_not_reach_the_given_weights(count):
+    model, rows = FlatModel(Masks(), plain), np.arange(count)
+    names = []
+    for backend in unchecked_backends(model):
+        weights = torch.ones(3)
+        backend.clipped_sums(weights, *records(0), rows, np.array([count]), CLIP)
+        backend.output_gradients(weights, *(part[:count] for part in records(0)))
+        assert weights.equal(torch.ones(3)), backend.name
+        names.append(backend.name)
+    assert "fast" in names
+
+
 @pytest.mark.parametrize("name", ["mean", "branch", "batch size", "hook", "cox"])
 def test_the_same_code_on_a_whole_batch_passes_the_bound(name):
     model = model_of(name)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedstas_dp.backends.fast.chunks import Chunk
+from fedstas_dp.backends.fast.chunks import Chunk, stacked_products
+from fedstas_dp.backends.fast.layers import Product
 
 COUNTS = st.lists(st.integers(0, 9), min_size=1, max_size=5).filter(any)
-SIDES = st.sampled_from([0, 1, 2, 3, 4, 5, 17, 50, 1031])
+SIDES = st.sampled_from([0, 1, 2, 3, 4, 5, 17, 33, 50, 64, 144, 1031])
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["kernels", "torch"], autouse=True)
@@ -76,6 +77,38 @@ def test_outer_sums_fill_their_place_and_nothing_else(counts, each, height, widt
     assert flat[:, :3].equal(before[:, :3]) and flat[:, -2:].equal(before[:, -2:])
 
 
+@settings(max_examples=20)
+@given(rows=st.integers(0, 70), height=st.integers(1, 11), width=SIDES)
+def test_outer_sums_in_float64(rows, height, width):
+    left, right = torch.randn(rows + 1, height), torch.randn(rows + 1, width)
+    out = torch.full((2, height, width), torch.nan, dtype=torch.float64)
+    chunk_of([rows, 1]).outer_sums(left, right, out)
+    close(out[0], left[:-1].double().T @ right[:-1].double())
+
+
+LAYOUTS = st.permutations(range(4))
+
+
+def laid_out(order, *shape):
+    """Random values whose axes lie in memory in this order."""
+    return torch.randn([shape[axis] for axis in order]).permute(*np.argsort(order))
+
+
+@settings(max_examples=40)
+@given(sides=st.tuples(*[SIDES.filter(lambda side: side < 99)] * 3), one=LAYOUTS, other=LAYOUTS)
+def test_stacked_products_and_their_gradients_in_any_layout(sides, one, other):
+    height, length, width = sides
+    factors = laid_out(one, 3, 2, height, length), laid_out(other, 3, 2, length, width)
+    backprops = laid_out(one, 3, 2, height, width)
+    results = []
+    for multiply, kind in ((Product.apply, torch.float32), (torch.matmul, torch.float64)):
+        given = [factor.detach().to(kind).requires_grad_() for factor in factors]
+        product = multiply(*given)
+        results.append([product, *torch.autograd.grad(product, given, backprops.to(kind))])
+    for value, expected in zip(*results, strict=True):
+        close(value, expected)
+
+
 @pytest.mark.parametrize("row", range(9))
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_bad_row_reaches_only_its_own_results(row, value):
@@ -96,5 +129,8 @@ def test_shapes_that_do_not_fit_are_refused():
             chunk.multiply(ones(values), ones(matrices))
     with pytest.raises(ValueError, match="cannot"):
         chunk.outer_sums(ones(3, 4), ones(6, 5), ones(2, 4, 5))
+    for left, right in (((2, 3, 4), (2, 5, 6)), ((2, 3, 4), (1, 4, 6))):
+        with pytest.raises(ValueError, match="cannot"):
+            stacked_products(ones(left), ones(right))
     with pytest.raises(RuntimeError):
         chunk.outer_sums(ones(3, 4), ones(3, 5), ones(2, 4, 4))

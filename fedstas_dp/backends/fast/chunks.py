@@ -15,15 +15,11 @@ from fedstas_dp.backends.fast.substitutes import fixed_linear, suits_onednn
 from fedstas_dp.backends.switches import TURNED_OFF
 from fedstas_dp.backends.threads import spread
 
-# In multiplications a matrix. Below the first, calling BLAS takes longer than the product. Above
-# the second, BLAS is at its best.
-_TINY_PRODUCT, _LARGE_PRODUCT = 1 << 17, 1 << 26
-_SHORT_ROW = 64  # the kernels vectorise along rows
-_SLOW_ROWS = range(17, _SHORT_ROW)  # where BLAS is faster on the many rows of sequences
+_LARGE_PRODUCT = 1 << 26  # from this many multiplications a matrix, BLAS is at its best
 _NOMINAL_ROWS = 64
 _WORK_A_VALUE = 16  # this many multiplications take about as long as moving one value
 _KERNEL_ROWS = 4096  # in a larger sum, rounding in the kernels' float32 runs could pass the margin
-_NO_BIASES = np.empty((0, 0), np.float32)
+_NO_BIASES = np.empty((1, 0), np.float32)
 
 
 @dataclass(frozen=True)
@@ -69,8 +65,7 @@ class Chunk:
         product, work = values.new_empty(length, outputs), length * inputs * outputs
         # The kernel rounds a row alike in any batch, as BLAS does not. So the choice between them
         # must not depend on the number of rows.
-        short = length > len(self.rows) and min(inputs, outputs) in _SLOW_ROWS
-        if not short and suits_kernels(values, inputs * outputs * _NOMINAL_ROWS, _SHORT_ROW):
+        if suits_kernels(values, inputs * outputs * _NOMINAL_ROWS):
             added = _NO_BIASES if biases is None else _read(biases)
             arrays = _read(values.contiguous()), _read(matrices), added, edges, product.numpy()
             spread(partial(kernels.multiply, *arrays), length, work / _WORK_A_VALUE)
@@ -97,7 +92,7 @@ class Chunk:
         shape, direct = (len(self.counts), height, width), out[0].is_contiguous()
         sums = out.view(shape) if direct else out.new_empty(shape)
         edges, work = self._edges(length), length * max(height, 4) * width
-        if self.whole <= _KERNEL_ROWS and suits_kernels(left, work / shape[0], width):
+        if self.whole <= _KERNEL_ROWS and suits_kernels(left, work / shape[0]):
             arrays = _read(left), _read(right.contiguous()), edges, sums.numpy()
             spread(partial(kernels.outer_sums, *arrays), length + shape[0], work / _WORK_A_VALUE)
         else:
@@ -119,10 +114,28 @@ def _read(values: Tensor) -> kernels.Values:
     return values.numpy(force=True)
 
 
-def suits_kernels(values: Tensor, work: float, row: int) -> bool:
-    """Whether our loops beat BLAS at this many multiplications, along rows of this length."""
-    most = _TINY_PRODUCT if row < _SHORT_ROW else _LARGE_PRODUCT
-    return values.is_cpu and work < most and "products" not in TURNED_OFF
+def suits_kernels(values: Tensor, work: float) -> bool:
+    """Whether our loops beat BLAS at this many multiplications a matrix."""
+    plain = values.is_cpu and values.dtype == torch.float32
+    return plain and work < _LARGE_PRODUCT and "products" not in TURNED_OFF
+
+
+def stacked_products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` for stacks of matrices with equal leading axes, in any memory layout."""
+    *lead, height, length = left.shape
+    shape = (*lead, height, right.shape[-1])
+    out = left.new_empty(shape) if out is None else out
+    if right.shape[:-1] != (*lead, length) or out.shape != shape:
+        raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
+    fits = suits_kernels(left, height * length * shape[-1]) and left.dtype == right.dtype
+    if not (fits and 1 <= len(lead) <= 2 and 1 in out.stride()[-2:]):
+        return (
+            torch.matmul(left, right, out=out) if out.is_contiguous() else out.copy_(left @ right)
+        )
+    sides = (left, right, out) if out.stride(-1) == 1 else (right.mT, left.mT, out.mT)
+    a, b, c = (_read(side if len(lead) == 2 else side[:, None]) for side in sides)
+    spread(partial(kernels.stacks, a, b, c), len(out), length * out.numel() / _WORK_A_VALUE)
+    return out
 
 
 def patch_products(left: Tensor, images: Tensor, pixels: Tensor, out: Tensor) -> None:

@@ -8,14 +8,11 @@ sum over l of `shares[g, l]` times that of row `rows[g, l]`.
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedstas_dp.backends.clipping import ROUNDOFF, TINY, check_float32, squared_norms
-from fedstas_dp.backends.fast.chunks import Chunk, suits_kernels
-
-_WIDE = 128  # along shorter rows, BLAS is faster at many small products
+from fedstas_dp.backends.fast.chunks import Chunk, stacked_products
 
 
 @dataclass
@@ -94,13 +91,7 @@ class Outer:
     shape: torch.Size
 
     def dense(self) -> Tensor:
-        (records, terms, height), width = self.left.shape, self.right.shape[2]
-        if width < _WIDE or not suits_kernels(self.left, terms * height * width, width):
-            return as_weights(torch.bmm(self.left.mT, self.right), self.shape)
-        products = self.left.new_empty(records, height, width)
-        each_alone = Chunk(0, np.arange(records), [1] * records, products.device)
-        each_alone.outer_sums(self.left.flatten(0, 1), self.right.flatten(0, 1), products)
-        return as_weights(products, self.shape)
+        return as_weights(stacked_products(self.left.mT, self.right), self.shape)
 
     def size(self) -> int:
         records, terms, _ = self.left.shape

@@ -1,8 +1,8 @@
 """Small float32 matrix products for many clients in one call, on the CPU.
 
 BLAS repacks both matrices for each product, which a client's few rows do not repay, and its
-batched form needs clients of one size. These loops read the matrices where they lie, four rows
-against four, and Numba vectorises along the rows. Nothing here checks a shape.
+batched form needs clients of one size. These loops read the matrices where they lie. Nothing here
+checks a shape, and the rows of each `out` must be contiguous.
 
 `edges` holds each client's first row, and then the number of rows.
 """
@@ -14,16 +14,19 @@ from numba import njit
 from numpy.typing import NDArray
 
 from fedstas_dp.backends.base import Indices
+from fedstas_dp.backends.fast.tiles import LANES, MOST_VECTORS, tile
 from privacy.core.compiling import compiled
 
 Values = NDArray[np.float32]
 Four = tuple[Any, Any, Any, Any]
 
-_COLUMNS = 1024  # four rows of sums this long stay in the first cache, beside their terms
+_LONG = 128  # a matrix with contiguous columns this long is not worth transposing
 _RUN = 32  # terms that are added in float32 before they join a float64 sum
 _ZERO = np.float32(0)
 # Sums may be reordered, but NaN and infinity must spread as usual.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc"}}
+_WHOLE = tile(4, MOST_VECTORS, whole=True)
+_ONE, _TWO, _THREE, _FOUR = tile(8, 1), tile(4, 2), tile(4, 3), tile(4, 4)
 
 
 @njit(inline="always")
@@ -51,25 +54,8 @@ def _column(rows: Four, at: int) -> Four:
 
 
 @njit(inline="always")
-def _factors(matrix: Values, row: int, first: int) -> Four:
-    """Four entries of a row, and zeros past its end."""
-    row, left = min(row, len(matrix) - 1), matrix.shape[1] - first
-    return (
-        matrix[row, first],
-        matrix[row, first + 1] if left > 1 else _ZERO,
-        matrix[row, first + 2] if left > 2 else _ZERO,
-        matrix[row, first + 3] if left > 3 else _ZERO,
-    )
-
-
-@njit(inline="always")
 def _add_scaled(sums: Four, a: Any, b: Four) -> Four:
     return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
-
-
-@njit(inline="always")
-def _dot(a: Four, b: Four) -> Any:
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
 @compiled("(f4[:, ::1], f4[:, ::1], f4[:, ::1])", **_OPTIONS)
@@ -90,35 +76,51 @@ def _times_transpose(left: Values, right: Values, out: Values) -> None:
                     out[i + row, j + column] = (a, b, c, d)[row][column]
 
 
-@compiled([f"(f4[:, :], f4[:, ::1], {out}[:, ::1])" for out in ("f4", "f8")], **_OPTIONS)
-def _times(left: Values, right: Values, out: Values) -> None:
-    """`out = left @ right`."""
-    sums, length = _aligned(4, _COLUMNS), max(1, len(right))
-    run = _RUN if out.itemsize == 8 else length
-    for start in range(0, right.shape[1], _COLUMNS):
-        width = min(_COLUMNS, right.shape[1] - start)
-        for i in range(0, len(left), 4):
-            for first in range(0, length, run):
-                for j in range(width):
-                    sums[0, j] = sums[1, j] = sums[2, j] = sums[3, j] = 0
-                for k in range(first, min(first + run, len(right)), 4):
-                    terms = _rows(right, k, start, start + width)
-                    a, b = _factors(left, i, k), _factors(left, i + 1, k)
-                    c, d = _factors(left, i + 2, k), _factors(left, i + 3, k)
-                    for j in range(width):
-                        q = _column(terms, j)
-                        sums[0, j] += _dot(a, q)
-                        sums[1, j] += _dot(b, q)
-                        sums[2, j] += _dot(c, q)
-                        sums[3, j] += _dot(d, q)
-                for row in range(min(4, len(left) - i)):
-                    result = out[i + row, start:]
-                    if first:
-                        for j in range(width):
-                            result[j] += sums[row, j]
-                    else:
-                        for j in range(width):
-                            result[j] = sums[row, j]
+@compiled([f"(f4[:, :], f4[:, :], f4[:], {out}[:, :])" for out in ("f4", "f8")])
+def _times(left: Values, right: Values, bias: Values, out: Values) -> None:
+    """`out = left @ right + bias`. The rows of `right` are contiguous, and `bias` may be empty."""
+    (height, width), length = out.shape, len(right)
+    run = max(1, length)
+    if out.itemsize == 8:
+        out[:], run = 0, _RUN
+    for first in range(0, max(1, length), run):
+        stop, j = min(first + run, length), 0
+        while j < width:
+            vectors = -((j - width) // LANES)
+            passes = -(-vectors // MOST_VECTORS)
+            vectors = -(-vectors // passes)  # Narrow tiles are slow, so the passes share evenly.
+            for i in range(0, height, 8 if vectors == 1 else 4):
+                if vectors == 1:
+                    _ONE(left, right, bias, out, i, j, first, stop)
+                elif vectors == 2:
+                    _TWO(left, right, bias, out, i, j, first, stop)
+                elif vectors == MOST_VECTORS and j + vectors * LANES <= width:
+                    _WHOLE(left, right, bias, out, i, j, first, stop)
+                elif vectors == 3:
+                    _THREE(left, right, bias, out, i, j, first, stop)
+                else:
+                    _FOUR(left, right, bias, out, i, j, first, stop)
+            j += vectors * LANES
+
+
+@compiled("f4[:, :](f4[:, :], f4[:, ::1])")
+def _by_rows(matrix: Values, room: Values) -> Values:
+    """The matrix if its rows are contiguous, and otherwise a copy in `room`."""
+    if matrix.strides[1] == 4:
+        return matrix
+    for i in range(len(matrix)):
+        for j in range(matrix.shape[1]):
+            room[i, j] = matrix[i, j]
+    return room
+
+
+@compiled("(f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :], i8, i8)")
+def stacks(left: Values, right: Values, out: Values, begin: int, end: int) -> None:
+    """`out = left @ right` over two leading axes, for `begin:end` of the first."""
+    room, no_bias = _aligned(right.shape[2], right.shape[3]), np.empty(0, np.float32)
+    for n in range(begin, end):
+        for m in range(out.shape[1]):
+            _times(left[n, m], _by_rows(right[n, m], room), no_bias, out[n, m])
 
 
 @compiled("(f4[:, ::1], f4[:, :, :], f4[:, :], i8[::1], f4[:, ::1], i8, i8)", **_OPTIONS)
@@ -131,20 +133,20 @@ def multiply(
     begin: int,
     end: int,
 ) -> None:
-    """Rows `begin:end` of `values`, each times its owner's matrix, plus its bias if any."""
+    """Rows `begin:end` of `values`, each times its owner's matrix, plus its bias unless empty."""
+    room = _aligned(matrices.shape[1], matrices.shape[2])
     for client, matrix in enumerate(matrices):
         first, stop = max(edges[client], begin), min(edges[client + 1], end)
         if first >= stop:
             continue
-        if matrix.strides[0] < matrix.strides[1]:
+        bias = np.ascontiguousarray(biases[client % len(biases)])
+        if matrix.strides[0] < matrix.strides[1] and len(matrix) >= _LONG:
             _times_transpose(values[first:stop], np.ascontiguousarray(matrix.T), out[first:stop])
-        else:
-            _times(values[first:stop], np.ascontiguousarray(matrix), out[first:stop])
-        if len(biases):
-            bias = np.ascontiguousarray(biases[client % len(biases)])
             for row in out[first:stop]:
                 for j in range(len(bias)):
                     row[j] += bias[j]
+        else:
+            _times(values[first:stop], _by_rows(matrix, room), bias, out[first:stop])
 
 
 @compiled(
@@ -157,17 +159,15 @@ def outer_sums(
 
     `begin:end` is a share of the work, in which a client counts for its rows and one more.
     """
-    height = left.shape[1]
+    height, no_bias = left.shape[1], np.empty(0, np.float32)
     for client in range(len(out)):
         first, stop = edges[client], edges[client + 1]
         start, work = first + client, stop - first + 1
         top = height * max(begin - start, 0) // work
         bottom = height * min(end - start, work) // work
-        if top < bottom and right.shape[1]:
-            part = np.ascontiguousarray(out[client, top:bottom])
-            if part.ctypes.data != out[client, top:bottom].ctypes.data:
-                raise ValueError("each matrix of `out` must be contiguous")
-            _times(left[first:stop, top:bottom].T, right[first:stop], part)
+        if top < bottom:
+            part = out[client, top:bottom]
+            _times(left[first:stop, top:bottom].T, right[first:stop], no_bias, part)
 
 
 @compiled("(f4[:, :, :], f4[:, :, ::1], i8[:, ::1], f4[:, :, ::1], i8, i8)", **_OPTIONS)
@@ -180,7 +180,7 @@ def patch_products(
     at a time, so they never leave the cache.
     """
     (terms, places), channels = pixels.shape, images.shape[2]
-    patches = _aligned(terms, places * channels)
+    patches, no_bias = _aligned(terms, places * channels), np.empty(0, np.float32)
     patches[:] = 0
     runs, sources = patches.reshape(-1, channels), pixels.ravel()
     for n in range(begin, end):
@@ -189,4 +189,4 @@ def patch_products(
             if pixel >= 0:
                 for c in range(channels):
                     runs[run, c] = image[pixel, c]
-        _times(left[n].T, patches, out[n])
+        _times(left[n].T, patches, no_bias, out[n])

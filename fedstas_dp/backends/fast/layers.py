@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedstas_dp.backends.fast.chunks import Chunk, patch_products, suits_kernels
+from fedstas_dp.backends.fast.chunks import Chunk, patch_products, stacked_products, suits_kernels
 from fedstas_dp.backends.fast.gradients import (
     Dense,
     Gradients,
@@ -55,11 +55,8 @@ class Spread(Use):
     """A copy of a parameter for each record. Its ordinary gradient is then per record."""
 
     def forward(self, inputs: None) -> Tensor:
-        if len(self.weights) == 1 < len(self.chunk.rows):  # torch refuses to write to this view
-            return self.weights.expand(len(self.chunk.rows), *self.slot.shape)
-        if len(self.weights) == 1:
-            return self.weights.clone()
-        return self.weights[self.chunk.owners]
+        # Never a view: a model that writes to it would change the weights that the server keeps.
+        return self.weights.index_select(0, self.chunk.owners % len(self.weights))
 
     def gradients(self, backprops: Tensor, inputs: None) -> Iterator[tuple[Slot, Gradients]]:
         yield self.slot, Dense(backprops)
@@ -180,7 +177,7 @@ class Convolution(_Biased):
         (records, terms, outputs), width = left.shape, self.slot.shape[1:].numel()
         gradients, channels = left.new_empty(records, outputs, width), inputs.shape[1]
         wide = channels >= _MANY_CHANNELS and "patches" not in TURNED_OFF
-        if wide and suits_kernels(left, terms * outputs * width, width):
+        if wide and suits_kernels(left, terms * outputs * width):
             images = inputs.movedim(1, -1).reshape(records, -1, channels)
             # The patches of an image whose pixels count from 1 say which pixel goes where.
             numbered = torch.arange(1, images.shape[1] + 1).view(-1, 1, *inputs.shape[2:])
@@ -193,7 +190,7 @@ class Convolution(_Biased):
                 gradients.split(step),
             )
             for outer, inner, out in zip(*parts, strict=True):
-                torch.bmm(outer.mT, self._patches(inner).reshape(-1, terms, width), out=out)
+                stacked_products(outer.mT, self._patches(inner).reshape(-1, terms, width), out)
         return as_weights(gradients, self.slot.shape)
 
     def _grouped_gradients(self, backprops: Tensor, inputs: Tensor) -> Tensor:
@@ -220,6 +217,28 @@ class Convolution(_Biased):
         else:
             yield self.slot, Dense(self._written_out(left, inputs))
         yield from self._bias_gradients(left)
+
+
+class Product(torch.autograd.Function):
+    """`left @ right` for stacks of small matrices, such as the heads of attention.
+
+    Each gradient has its factor's memory layout, so heads are split and joined without copies.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        alike = left.shape[-2] == left.shape[-1] and right.stride(-1) == 1
+        return stacked_products(left, right, torch.empty_like(right) if alike else None)
+
+    @staticmethod
+    def backward(ctx: Any, backprops: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        terms = (backprops, right.mT, left), (left.mT, backprops, right)
+        return tuple(
+            stacked_products(one, other, torch.empty_like(factor)) if wanted else None
+            for (one, other, factor), wanted in zip(terms, ctx.needs_input_grad, strict=True)
+        )
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedstas_dp.backends.fast.layers import Convolution, Embedding, Linear
+from fedstas_dp.backends.fast.chunks import suits_kernels
+from fedstas_dp.backends.fast.layers import Convolution, Embedding, Linear, Product
 from fedstas_dp.backends.fast.recurrent import CELLS, STEPS, run_layers
 from fedstas_dp.backends.fast.substitutes import BY_IMAGE, LAYOUTS, fixed_linear
 from fedstas_dp.backends.fast.tape import Handlers, Tape
@@ -27,9 +28,13 @@ def _own_bias(tape: Tape, bias: Tensor | None, outputs: int) -> tuple[Slot | Non
     return (slot, tape.weights(slot)) if slot and slot.shape == (outputs,) else (None, None)
 
 
-def _folded(tape: Tape, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+def _folded(tape: Tape, function: Callable[..., Tensor], *images: Tensor) -> Tensor:
     """Run a function that treats each image alone on the images of all records."""
-    return tape.across(lambda x: function(x.flatten(0, 1)).unflatten(0, x.shape[:2]), images)
+
+    def joined(*parts: Tensor) -> Tensor:
+        return function(*(part.flatten(0, 1) for part in parts)).unflatten(0, parts[0].shape[:2])
+
+    return tape.across(joined, *images)
 
 
 def _product(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None, flip: bool) -> Any:
@@ -53,7 +58,12 @@ def _linear(tape: Tape, _: Any, input: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def _matmul(tape: Tape, _: Any, input: Tensor, other: Tensor) -> Any:
-    return _product(tape, input, other, None, flip=True)
+    if other.dim() == 2:
+        return _product(tape, input, other, None, flip=True)
+    stacks = input.dim() == other.dim() in (3, 4) and input.shape[:-2] == other.shape[:-2]
+    if not (stacks and suits_kernels(input, input.shape[-2:].numel() * other.shape[-1])):
+        return NotImplemented
+    return _folded(tape, Product.apply, *tape.spread((input, other)))
 
 
 def _addmm(tape: Tape, _: Any, input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> Any:
@@ -203,22 +213,17 @@ def _attention(
     """vmap would run the fused kernel once for each record."""
     if enable_gqa:
         return NotImplemented
-    query, key, value, mask = tape.spread((query, key, value, attn_mask))
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-
-    def dropped(attention: Tensor) -> Tensor:
-        with tape:
-            return functional.dropout(attention, dropout_p)
-
-    if is_causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if mask is None:
-        return dropped(scores.softmax(-1)) @ value
-    if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf)
-    blind = mask.isneginf().all(-1, keepdim=True)  # torch gives such a query zeros, not NaN.
-    attention = (scores + mask.masked_fill(blind, 0)).softmax(-1)
-    return (dropped(attention) @ value).masked_fill(blind, 0)
+    with tape:
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        mask, blind = attn_mask, None
+        if is_causal:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        if mask is not None:
+            mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+            blind = mask.isneginf().all(-1, keepdim=True)  # torch gives such a query zeros.
+            scores = scores + mask.masked_fill(blind, 0)
+        mixed = functional.dropout(scores.softmax(-1), dropout_p) @ value
+    return mixed if blind is None else mixed.masked_fill(blind, 0)
 
 
 def _look_inside(tape: Tape, func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -95,15 +95,15 @@ class Tape(TorchFunctionMode):
         finally:
             _functorch._vmap_decrement_nesting()
 
-    def across(self, function: Callable[[Any], Tensor], values: Tensor | None) -> Tensor:
+    def across(self, function: Callable[..., Tensor], *values: Tensor) -> Tensor:
         """Run a function that keeps records apart, with the records as an added first axis."""
         if _functorch.current_level() != self._level:
             raise ModelError("it uses a transform from torch.func.")
-        if values is not None:
-            values = _functorch._remove_batch_dim(values, self._level, len(self.chunk.rows), 0)
+        count = len(self.chunk.rows)
+        unwrapped = [_functorch._remove_batch_dim(part, self._level, count, 0) for part in values]
         layer = _functorch.pop_dynamic_layer_stack()
         try:
-            result = function(values)
+            result = function(*unwrapped)
         finally:
             _functorch.push_dynamic_layer_stack(layer)
         return _functorch._add_batch_dim(result, 0, self._level)
@@ -166,7 +166,7 @@ class Tape(TorchFunctionMode):
         key = slot, torch.is_grad_enabled()
         if key not in self._copies:
             use = Spread(self.chunk, slot, self.weights(slot))
-            self._copies[key] = self.across(lambda _: self.record(use, None), None)
+            self._copies[key] = self.across(lambda: self.record(use, None))
         return self._copies[key].t() if self.is_transposed(value) else self._copies[key]
 
     def gradients(self, losses: Tensor) -> dict[Slot, Gradients]:
