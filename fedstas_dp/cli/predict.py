@@ -19,9 +19,14 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", type=Path, metavar="CSV", required=True, help="a new file")
     parser.add_argument(
-        "--coefficients",
-        action="store_true",
-        help="write a linear model's coefficients; FILE only names hashed categories",
+        "--coefficients", action="store_true", help="write a linear model's coefficients"
+    )
+    parser.add_argument(
+        "--categories",
+        action="append",
+        default=[],
+        metavar="COLUMN=A,B",
+        help="with --coefficients, the categories to show for a hashed column; may be repeated",
     )
     parser.add_argument(
         "--model", metavar="MODULE:FACTORY", help="your own model's factory, which is run"
@@ -39,6 +44,16 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{out} exists, and predict overwrites nothing. Choose another --out")
     if arguments.file is None and not arguments.coefficients:
         raise ConfigError("name the FILE to predict on, or ask for --coefficients")
+    if arguments.coefficients and (arguments.file or arguments.set):
+        raise ConfigError(
+            "--coefficients reads no FILE, whose rows may be private. Name a hashed column's "
+            "categories with --categories COLUMN=A,B"
+        )
+    named = {}
+    for column, _, values in (text.partition("=") for text in arguments.categories):
+        if not (values and arguments.coefficients):
+            raise ConfigError("--categories takes COLUMN=A,B and goes with --coefficients")
+        named[column] = values.split(",")
 
     import pyarrow as pa
     import pyarrow.csv
@@ -49,10 +64,11 @@ def main(arguments: argparse.Namespace) -> int:
 
     form = {key.removeprefix("data."): value for key, value in map(parse_setting, arguments.set)}
     predictor = Predictor.of(arguments.run, arguments.model, arguments.encoder)
-    apply = predictor.coefficients if arguments.coefficients else predictor.predict
-    table = pa.table(
-        {name: _inert(values) for name, values in apply(arguments.file, **form).items()}
-    )
+    if arguments.coefficients:
+        columns = predictor.coefficients(named)
+    else:
+        columns = predictor.predict(arguments.file, **form)
+    table = pa.table({name: _inert(values) for name, values in columns.items()})
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("xb") as file:
         try:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from fedstas_dp.backends.flat import copy_module
 from fedstas_dp.config.features import is_encoder
-from fedstas_dp.data import cells
-from fedstas_dp.data.encoding import Categories, Encoding, Number
+from fedstas_dp.data.encoding import Categories, Encoding, Hashed, Number
+from fedstas_dp.data.table_file import column_key
 from fedstas_dp.data.unlabelled import read_inputs
 from fedstas_dp.engine.results import Result
-from fedstas_dp.errors import DataError, ModelError
+from fedstas_dp.errors import ConfigError, DataError, ModelError
 from fedstas_dp.features import build_features
 from fedstas_dp.models import build_model
 from fedstas_dp.protocol.outputs import log_probabilities
@@ -27,6 +27,7 @@ from fedstas_dp.protocol.outputs import log_probabilities
 Run = Result | str | os.PathLike[str]
 Folder = str | os.PathLike[str] | None
 Columns = dict[str, Any]
+Named = Mapping[str, Sequence[Any]] | None
 
 _BUILT_IN = ("linear", "mlp", "cnn")
 _PASS_VALUES = 1 << 20
@@ -58,7 +59,9 @@ def predict(
     return _pandas(columns)
 
 
-def coefficients(run: Run, data: Any = None, *, model: nn.Module | str | None = None) -> Any:
+def coefficients(
+    run: Run, categories: Named = None, *, model: nn.Module | str | None = None
+) -> Any:
     """A linear model's coefficients in the columns' own units, as a pandas data frame.
 
     A number's coefficient is for one more unit, and a date's for one more day. A category is
@@ -66,10 +69,11 @@ def coefficients(run: Run, data: Any = None, *, model: nn.Module | str | None = 
 
     Args:
         run: A `Result`, or a run's folder.
-        data: A table whose values name the categories of hashed columns, which a run never sees.
+        categories: The categories to show for each hashed column, which a run never learns by
+            name. List them from your own knowledge, and not from private rows.
         model: As for `predict`.
     """
-    return _pandas(Predictor.of(run, model).coefficients(data))
+    return _pandas(Predictor.of(run, model).coefficients(categories))
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +128,7 @@ class Predictor:
             )
         return ({"file": files} if files else {}) | self._decoded(outputs.reshape(len(inputs), -1))
 
-    def coefficients(self, data: Any = None, **form: Any) -> Columns:
+    def coefficients(self, named: Named = None) -> Columns:
         """The columns of the table of coefficients."""
         leaves = [m for m in self.module.modules() if type(m) not in (nn.Sequential, nn.Flatten)]
         if len(leaves) != 1 or type(layer := leaves[0]) is not nn.Linear:
@@ -132,7 +136,7 @@ class Predictor:
         weights = layer.weight.detach().double().numpy()
         bias = np.zeros(len(weights)) if layer.bias is None else layer.bias.detach().numpy()
         origin, terms = np.zeros(weights.shape[1]), []
-        for column, category, start, step, zero in self._terms(len(origin), data, form):
+        for column, category, start, step, zero in self._terms(len(origin), self._hashed(named)):
             origin[start : start + len(step)] += zero
             terms.append((column, category, weights[:, start : start + len(step)] @ step))
         names, categories, rows = zip(
@@ -153,8 +157,25 @@ class Predictor:
             odds = {"odds_ratio": np.exp(values.flatten())} if self.reading != "probability" else {}
         return {"class": np.repeat(labels[1:], len(names))} | table | odds
 
+    def _hashed(self, named: Named) -> dict[str, list[str]]:
+        """The declared categories by column. No table is read, since its rows may be private."""
+        if not isinstance(named, Mapping | None):
+            raise ConfigError("categories: give a list for each column, as {'ward': ['a', 'b']}")
+        features = self.encoding.features if self.encoding else ()
+        hashed = {column_key(each.name): each.name for each in features if type(each) is Hashed}
+        found = {}
+        for column, values in (named or {}).items():
+            if (key := column_key(str(column))) not in hashed:
+                raise ConfigError(
+                    f"categories: {column!r} is not among the hashed columns {[*hashed.values()]}"
+                )
+            if not isinstance(values, list | tuple | range) or not values:
+                raise ConfigError(f"categories: {column!r} needs a list of one or more names")
+            found[hashed[key]] = list(dict.fromkeys(str(value).strip() for value in values))
+        return found
+
     def _terms(
-        self, width: int, data: Any, form: dict[str, Any]
+        self, width: int, named: dict[str, list[str]]
     ) -> Iterator[tuple[str, str, int, np.ndarray, np.ndarray | float]]:
         """Each term's names, its first input, its step, and its part of the intercept's inputs."""
         encoding, one, start = self.encoding, np.ones(1), 0
@@ -164,25 +185,20 @@ class Predictor:
                 (c, "", k, step, 0) for k, c in enumerate(self.columns or map(str, range(width)))
             )
             return
-        table = None if data is None else encoding.read(data, **form)
         for feature in encoding.features:
             if isinstance(feature, Number):
                 slope, zero = feature.line()
                 yield feature.name, "", start, one * slope, zero
                 if feature.flag_missing:
                     yield feature.name, "(missing)", start + 1, one, 0
+            elif not (isinstance(feature, Categories) or feature.name in named):
+                for k in range(feature.width):
+                    yield feature.name, f"(hash {k})", start + k, one, 0
             else:
                 if isinstance(feature, Categories):
                     values, vectors = list(feature.categories), np.eye(feature.width)
-                elif table is None:
-                    raise DataError(
-                        f"column {feature.name!r} is hashed, so the model does not know its "
-                        "categories by name. Give a table that holds them"
-                    )
                 else:
-                    found = cells.distinct(table, feature.name)[0]
-                    present = cells.match(found, (), cells.markers(table)) != cells.MISSING
-                    values = sorted(np.array(found)[present].tolist())
+                    values = named[feature.name]
                     vectors = feature.vectors(values)  # type: ignore[union-attr]
                 for k, (value, vector) in enumerate(zip(values, vectors, strict=True)):
                     yield feature.name, value, start, vector - vectors[0], vector * (k == 0)

@@ -117,9 +117,9 @@ class Result(Shown):
         """The model's predictions for new rows, as `fedstas_dp.predict` gives them."""
         return fedstas_dp.predict(self, data)
 
-    def coefficients(self, data: Any = None) -> Any:
+    def coefficients(self, categories: Any = None) -> Any:
         """A linear model's coefficients, as `fedstas_dp.coefficients` gives them."""
-        return fedstas_dp.coefficients(self, data)
+        return fedstas_dp.coefficients(self, categories)
 
     def _headline(self) -> str:
         names = "perplexity", "auc", "accuracy", "r2", "loss"

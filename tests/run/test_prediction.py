@@ -176,3 +176,20 @@ def test_a_check_refuses_what_a_shared_ledger_would_and_writes_nothing(tmp_path)
         with pytest.raises(privacy.LedgerError):
             check(budget=budget, **changes)
     assert files() == before
+
+
+def test_coefficients_name_only_declared_categories(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("ward,y\n" + "a,0\nb,1\n" * 200 + "rare,1")
+    data = {"name": "table", "path": path, "label_column": "y", "labels": [0, 1], "clients": 2}
+    data |= {"categorical_columns": "ward", "hash_width": 4}
+    result = fedstas_dp.run(data=data, rounds=3, noise_seed=0, out=tmp_path / "run")
+    assert result.coefficients().category.tolist() == ["", *(f"(hash {k})" for k in range(4))]
+    for table in (path, pd.read_csv(path), {"ward": pd.read_csv(path).ward}):
+        with pytest.raises(fedstas_dp.InputError, match="categories"):
+            result.coefficients(table)
+    options = "--coefficients", "--out", tmp_path / "odds.csv"
+    assert command(result.out, path, *options) == 2
+    assert command(result.out, *options, "--categories", "Ward=b,a") == 0
+    found = pd.read_csv(tmp_path / "odds.csv")[1:].set_index("category").coefficient
+    b, a = logit(result.predict(pd.DataFrame({"ward": ["b", "a"]})).p_1)
+    assert found.to_dict() == pytest.approx({"b": 0, "a": a - b}, abs=1e-4)
