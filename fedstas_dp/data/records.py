@@ -103,6 +103,11 @@ class FederatedData:
             )
 
 
+def evaluation_digest(public: PublicData) -> str:
+    """A hash of the evaluation data, or "" if there is none."""
+    return Records(*public.test, offsets_of([])).digest() if public.test else ""
+
+
 def numbered_clients(count: int) -> tuple[str, ...]:
     """Names that sort in the order of their numbers."""
     width = len(str(count - 1))

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from fedstas_dp import terminal
 from fedstas_dp.data.public import PublicData
+from fedstas_dp.data.records import evaluation_digest
 from fedstas_dp.engine.folder import Header, RunFolder
 from fedstas_dp.engine.folding import folded
 from fedstas_dp.engine.job import Job
 from fedstas_dp.engine.report import make_report
 from fedstas_dp.engine.results import Metrics, Result, score_columns, write_results
+from fedstas_dp.errors import RunError
 from fedstas_dp.protocol.federation import Federation
 from fedstas_dp.server.evaluation import NOT_FINITE, Evaluation
 from fedstas_dp.server.loop import Server
@@ -53,12 +55,17 @@ def open_run(
 
     def header(version: int) -> Header:
         encoder = {"encoder": job.task.encoder} if job.task.encoder else {}
-        return Header(config=job.config, fingerprints=fingerprints(version) | encoder)
+        evaluation = {"evaluation data": evaluation_digest(job.public)}
+        return Header(config=job.config, fingerprints=fingerprints(version) | encoder | evaluation)
 
     if out is None:
         yield Progress(), ledger(None)
         return
     with RunFolder.hold(out, resume, header) as folder:
+        # Version 1 stored no hash of the evaluation data, but its scores show that it had some.
+        summaries = (finished.summary for finished in folder.rounds)
+        if not job.public.test and any(s.scores or s.accuracy is not None for s in summaries):
+            raise RunError("the run started with evaluation data, and cannot resume without it")
         folder.check_ledger(opened := ledger(folder.ledger_path))
         yield folder, opened
 

@@ -201,3 +201,15 @@ def test_private_state_is_apart_and_for_its_owner_only(small_run, tmp_path):
     shared = {path.name for path in tmp_path.iterdir() if path != private}
     assert shared == {"report.json", "report.html", "metrics.csv", "model.safetensors"}
     assert str(tmp_path) not in (tmp_path / "report.json").read_text()
+
+
+def test_a_run_resumes_only_with_its_evaluation_data(tmp_path):
+    inputs, targets = torch.linspace(-1, 1, 80).view(40, 2), torch.arange(40) % 2
+    own = {"clients": [(inputs, targets)], "model": torch.nn.Linear(2, 2), "out": tmp_path}
+    run, test = partial(fedstas_dp.run, rounds=2, **own), (inputs[:9] / 2, targets[:9])
+    with pytest.raises(KeyboardInterrupt):
+        run(test=test, on_round=stop_after(1))
+    for other in (None, (inputs[:9] / 3, targets[:9])):
+        with pytest.raises(RunError, match="evaluation data"):
+            run(test=other, resume=True)
+    assert len(run(test=test, resume=True).metrics) == 2
