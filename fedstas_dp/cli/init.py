@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,33 +48,37 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
     for key in list(_KEYS)[:-1]:
         metavar = "A,B" if key in _LISTS else "NAME"
         parser.add_argument(f"--{key.replace('_', '-')}", metavar=metavar, help=f"sets data.{key}")
+    parser.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="sets data.header, if in doubt"
+    )
     parser.add_argument("--regression", action="store_true", help="the label is a quantity")
     return parser
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from fedstas_dp.config.data import DataConfig
     from fedstas_dp.data.raw_table import table_files
-    from fedstas_dp.data.table_file import column_key, read_header, stem
+    from fedstas_dp.data.table_file import column_key, column_roles, read_header, stem
     from fedstas_dp.terminal import tell
 
     if not arguments.file.exists():
         raise DataError(f"{arguments.file} does not exist")
-    first, constants = next(iter(table_files(arguments.file).items()))
-    header = [*read_header(first, arguments.label_column), *constants]
-    columns = {column_key(name): name for name in header}
-    given: dict[str, Any] = {}
+    given: dict[str, Any] = {} if arguments.header is None else {"header": arguments.header}
     for key in _KEYS:
         if value := getattr(arguments, key, None):
-            names = [name.strip() for name in value.split(",")] if key in _LISTS else [value]
-            given[key] = names if key in _LISTS else value
-            for name in names if "column" in key else ():
-                if columns.pop(column_key(name), None) is None:
-                    raise ConfigError(f"{key}: {name!r} is named twice, or is not among {header}")
+            given[key] = tuple(map(str.strip, value.split(","))) if key in _LISTS else value
+    first, constants = next(iter(table_files(arguments.file).items()))
+    header = [*read_header(first, stated := DataConfig.model_construct(**given)), *constants]
+    columns = {column_key(name): name for name in header}
+    for key, name in column_roles(stated):
+        if columns.pop(column_key(name), None) is None:
+            raise ConfigError(f"{key}: {name!r} is named twice, or is not among {header}")
     given["numeric_columns"] = list(columns.values())
 
     out = arguments.out or Path(f"{stem(arguments.file.absolute())}.toml")
     lines = [_TEMPLATE.format(unit="person" if "person_column" in given else "record")]
     lines.append(f"path = {_toml(os.path.relpath(arguments.file, out.parent))}\n")
+    lines += [f"header = {json.dumps(arguments.header)}\n"] * ("header" in given)
     for key, comment in _KEYS.items():
         line = f"{key} = {_toml(given.get(key, [] if key in _LISTS else ''))}"
         if key == "labels" and arguments.regression:
@@ -91,9 +96,9 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _toml(value: str | list[str]) -> str:
+def _toml(value: str | Sequence[str]) -> str:
     """A TOML value in which every character that is not printable is escaped."""
-    if isinstance(value, list):
+    if not isinstance(value, str):
         return "[" + "".join(f"\n    {_toml(each)}," for each in value) + "\n" * bool(value) + "]"
     quoted = json.dumps(value, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)

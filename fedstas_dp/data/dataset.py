@@ -1,7 +1,8 @@
 """A data set as a reader returns it, before it is dealt to clients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class Dataset:
         names: The clients, where the data brings its own.
         owners: Each row's index into `names`. A row with -1 is left out.
         client_list: Where `names` came from.
+        private_files: The files of a table or of images that hold private rows.
+        public_files: The files that the user named as public.
     """
 
     inputs: Callable[[np.ndarray], np.ndarray]
@@ -45,3 +48,5 @@ class Dataset:
     names: tuple[str, ...] = ()
     owners: np.ndarray | None = None
     client_list: ClientList = "simulated"
+    private_files: Sequence[Path] = ()
+    public_files: Sequence[Path] = ()

@@ -1,6 +1,7 @@
 """Images in class folders: `path/CLASS/*.png`, or the same under `path/train` and `path/test`."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +23,26 @@ SUFFIXES = (
 )
 DEFAULT_SIZE = 32
 MAX_VALUES = 2**30
+_SPLIT_LIKE = re.compile(
+    r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval(uation)?|holdout)"
+    r"(set|data|images)?(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Dataset:
     """Every image becomes RGB at one configured size, so no image decides another's shape."""
     test_folder = config.test_path
-    if (path / "train").is_dir() and _entries(path / "train", folders=True):
-        test_folder = test_folder or (path / "test" if (path / "test").is_dir() else None)
+    if train := training_folder(path, config.labels):
+        test_folder = test_folder or _split_folder(path, "test")
         for other in () if test_folder else _entries(path, folders=True):
-            if other.name != "train":
+            if other != train:
                 log.warning("%s was left out. If it is public, name it as data.test_path", other)
-        path /= "train"
+        path = train
     if test_folder and test_folder.resolve().is_relative_to(path.resolve()):
         raise DataError("data.test_path is public, so it may not be data.path or lie inside it")
+    if not config.labels:
+        _check_classes(_entries(path, folders=True))
     roots = filter(None, (path, test_folder))
     named = {folder.name for root in roots for folder in _entries(root, folders=True)}
     labels = list(config.labels) or sorted(named)
@@ -78,7 +86,37 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
         unprotected=tuple(notes),
         row_keys=keys[rest],
         public_keys=keys[chosen],
+        private_files=[file for file, _ in files],
+        public_files=[file for file, _ in test_files],
     )
+
+
+def training_folder(path: Path, labels: tuple[str, ...]) -> Path | None:
+    """The folder in `path` that holds the training split's class folders, if there is one."""
+    train = _split_folder(path, "train") if path.is_dir() else None
+    inner = {folder.name for folder in _entries(train, folders=True)} if train else set()
+    is_class = train and train.name in labels and inner.isdisjoint(labels)
+    return train if inner and not is_class else None
+
+
+def _split_folder(path: Path, split: str) -> Path | None:
+    names = split, f"{split}ing"
+    found = [folder for folder in _entries(path, folders=True) if folder.name.lower() in names]
+    if len(found) > 1:
+        raise DataError(f"either of {found[0]} and {found[1]} could be the {split} set. Keep one")
+    return found[0] if found else None
+
+
+def _check_classes(folders: list[Path]) -> None:
+    """Refuse to take splits for classes. One class among others may well be a train."""
+    splits = [folder for folder in folders if _SPLIT_LIKE.search(folder.name)]
+    for folder in splits:
+        if splits == folders or _entries(folder, folders=True):
+            raise DataError(
+                f"{folder} looks like a split of the data, and not a class. Set data.path to the "
+                "folder of the training classes, and data.test_path to any public one. If it is "
+                "a class, list the classes in data.labels"
+            )
 
 
 def _entries(folder: Path, *, folders: bool) -> list[Path]:

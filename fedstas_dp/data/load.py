@@ -74,9 +74,9 @@ def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
         from fedstas_dp.data.table import read_table
 
         return read_table(config, path, unit, split, table)
-    if config.name == "images" or (path / "train").is_dir():
-        from fedstas_dp.data.images import read_folders
+    from fedstas_dp.data.images import read_folders, training_folder
 
+    if config.name == "images" or training_folder(path, config.labels):
         return read_folders(config, path, unit, split)
     return benchmarks.read_cifar(path, config.name, unit)
 
@@ -135,7 +135,8 @@ def deal(
     if identities is not None:
         keys = np.append(dataset.public_keys, dataset.row_keys[held])
         given_up = np.sort(numbered(keys, keys))
-        placement = Placement(placing_settings(config, seed, public.simulated), given_up)
+        settings = placing_settings(config, seed, public.simulated)
+        placement = Placement(settings, given_up, dataset.private_files, dataset.public_files)
     return FederatedData(records, public, placement, sites_per_person, unit, config)
 
 

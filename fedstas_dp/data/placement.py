@@ -1,6 +1,8 @@
 """What a shared ledger needs to know about how a user's data was split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,14 @@ class Placement:
     Attributes:
         settings: The settings that choose the public rows, and each row's client and person.
         public: The numbered keys of the rows that were taken as public, in ascending order.
+        private_files: The files of a table or of images that hold private rows.
+        public_files: The files that the user named as public.
     """
 
     settings: dict[str, Any]
     public: np.ndarray
+    private_files: Sequence[Path] = ()
+    public_files: Sequence[Path] = ()
 
 
 def placing_settings(config: DataConfig, seed: int, simulated: bool) -> dict[str, Any]:

@@ -15,11 +15,10 @@ from fedstas_dp.data.identity import Split, mix, split_note
 from fedstas_dp.data.links import check_read_once
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
-from fedstas_dp.data.table_file import column_key, stem
+from fedstas_dp.data.table_file import NAMING_ROLES, column_key, column_roles, stem
 from fedstas_dp.errors import DataError
 
 _FEATURE_ROLES = (None, "columns", "categorical_columns", "numeric_columns")
-_NAMING_ROLES = ("client_column", "person_column", "id_column")
 
 
 def read_table(
@@ -34,7 +33,7 @@ def read_table(
     if not len(whole) and config.public_fraction:
         raise DataError(f"data.path: {path} has no rows")
     if whole.names:
-        for role, name in _roles(config):
+        for role, name in column_roles(config):
             if role != "drop_columns" or not name.isdigit():  # A number may mean an unnamed column.
                 whole.require(name, f"data.{role}")
     columns = feature_columns(config, whole)
@@ -112,32 +111,24 @@ def read_table(
         names=clients.names if clients else (),
         owners=clients.owners if clients else None,
         client_list=clients.source if clients else "simulated",
+        private_files=[origin.path for origin in whole.origins] if frame is None else (),
+        public_files=[origin.path for table in tables.values() for origin in table.origins],
     )
 
 
 def feature_columns(config: DataConfig, table: RawTable) -> list[str]:
     """The table's columns that the configuration gives no other role."""
     roles: dict[str, str] = {}
-    for role, name in _roles(config):
+    for role, name in column_roles(config):
         first = roles.setdefault(column_key(name), role)
-        if first != role and (first not in _NAMING_ROLES or role in _FEATURE_ROLES):
+        if first != role and (first not in NAMING_ROLES or role in _FEATURE_ROLES):
             raise DataError(f"column {name!r} is in both data.{first} and data.{role}")
     return [name for key, name in table.names.items() if roles.get(key) in _FEATURE_ROLES]
 
 
-def _roles(config: DataConfig) -> list[tuple[str, str]]:
-    """Each key of the configuration that names a column, with that name."""
-    single = [
-        (role, getattr(config, role)) for role in ("label_column", "text_column", *_NAMING_ROLES)
-    ]
-    lists = ("drop_columns", "columns", "categorical_columns", "numeric_columns")
-    listed = [(role, name) for role in lists for name in getattr(config, role)]
-    return [(role, name) for role, name in single + listed if name]
-
-
 def read_rows(config: DataConfig, path: Path, *apart: Path, frame: Any = None) -> RawTable:
     """The table at `path`. In a folder, the files in `apart` are left out."""
-    needed = {column_key(name) for role, name in _roles(config) if role != "drop_columns"}
+    needed = {column_key(name) for role, name in column_roles(config) if role != "drop_columns"}
     unused = [name for name in config.drop_columns if column_key(name) not in needed]
     files, frame = table_files(path, apart), None if frame is None else as_arrow(frame, config)
     return read_raw_table(files, config, [config.label_column or ""], unused=unused, frame=frame)
@@ -148,6 +139,12 @@ def _check_apart(
 ) -> None:
     """Look for ids that are in a public file as well as among the private rows."""
     if column_key(column) not in public.names:
+        if unit == "person":
+            raise DataError(
+                f"data.{key} has no column {column!r}, so a protected person's rows could be "
+                "public there unnoticed. Add the column, and leave it empty only for people who "
+                "cannot be in the private data"
+            )
         return
     shared = np.isin(identities, table_identity.by_column(public, column, may_be_missing=True))
     if unit == "person":

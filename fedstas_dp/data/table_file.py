@@ -8,8 +8,9 @@ import gzip
 import re
 import unicodedata
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -29,6 +30,8 @@ MAX_TEXT_BYTES = 2**31
 MAX_CELLS = 2**28
 ROW_NUMBERS = r"Unnamed: \d+"  # What pandas calls a column with no name.
 UNREADABLE = "\0nested"
+NAMING_ROLES = ("client_column", "person_column", "id_column")
+_NUMBER_OR_DATE = r"\W*\d[\W\detz]*"
 _BYTE_ORDER_MARK = "\ufeff"
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))
@@ -37,6 +40,16 @@ csv.field_size_limit(max(csv.field_size_limit(), 2**30))
 def column_key(name: str) -> str:
     """What two spellings of one column's name have in common."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def column_roles(config: DataConfig) -> list[tuple[str, str]]:
+    """Each key of the configuration that names a column, with that name."""
+    single = [
+        (role, getattr(config, role)) for role in ("label_column", "text_column", *NAMING_ROLES)
+    ]
+    lists = ("drop_columns", "columns", "categorical_columns", "numeric_columns")
+    listed = [(role, name) for role in lists for name in getattr(config, role)]
+    return [(role, name) for role, name in single + listed if name]
 
 
 def stem(path: Path) -> str:
@@ -178,7 +191,49 @@ def read_file(
         names = given
     elif not form.header and origin.worksheet is not None:
         _check_width(origin)
-    return origin, names, _read_text(origin, len(names), QuoteCheck.of(origin, names, form))
+    table = _read_text(origin, len(names), QuoteCheck.of(origin, names, form))
+    if names and form.header and isinstance(form, DataConfig):
+        _check_header(origin, names, form, lambda k: table[k][:_ROWS_COMPARED].to_pylist())
+    return origin, names, table
+
+
+def _check_header(
+    origin: Origin, names: list[str], config: DataConfig, below: Callable[[int], list[str]]
+) -> None:
+    """Refuse a header that might be a private row, whose cells would be published as names.
+
+    A configured column name proves that its row is the header, unless a cell could hold it too.
+    `below` gives the first cells of a column.
+    """
+    declared = (value for column in config.columns.values() for value in column.categories or ())
+    values = set(map(column_key, (*config.labels, *config.missing, *declared)))
+    given = {column_key(name) for _, name in column_roles(config)} - values
+    for k, key in enumerate(map(column_key, names)):
+        if key not in given or re.fullmatch(_NUMBER_OR_DATE, key):
+            continue
+        if key not in _keys(config.client_names) and key not in map(column_key, {*below(k)}):
+            return
+    doubt = f"{origin.path}, line {origin.skipped_lines} may be data, since a row could hold"
+    doubt += f" {config.label_column!r} as a value."
+    if next(replace(origin, skipped_lines=config.skip_rows).rows())[1] < origin.skipped_lines:
+        raise DataError(
+            f"{doubt} If it is the header, set data.header = true and skip the lines above it "
+            "with data.skip_rows. If the file has none, set data.header = false"
+        )
+    if "header" not in config.model_fields_set and not _counts_columns(names):
+        raise DataError(
+            f"{doubt} Set data.header = false, or true if that line names the columns "
+            "(for init, --no-header or --header)"
+        )
+
+
+@lru_cache(1)  # A folder may have a file for each of very many clients.
+def _keys(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(column_key, names))
+
+
+def _counts_columns(names: list[str]) -> bool:
+    return names in ([str(k + start) for k in range(len(names))] for start in (0, 1))
 
 
 def _check_width(origin: Origin) -> None:
@@ -192,27 +247,31 @@ def _check_width(origin: Origin) -> None:
             )
 
 
-def read_header(path: Path, anchor: str | None) -> list[str]:
-    """The names in the first row that holds `anchor` or, with None, in the file's first row."""
-    form = TableFormat()
+def read_header(path: Path, config: DataConfig) -> list[str]:
+    """The names in the first row that holds the label column or, with none, in the first row."""
     if suffix(path) in PARQUET + FEATHER:
-        names = read_typed(path, form)[0]
+        names = read_typed(path, config)[0]
+    elif not config.header:
+        names = _no_header(_origins(path, config))[1]
     else:
-        origins = _origins(path, form)
+        origins, anchor = _origins(path, config), config.label_column
         firsts = [cell for each in origins for cell in next(each.rows(), (0, 0, []))[2] if cell]
-        origin, names = _find_header(origins, form, [anchor] if anchor else firsts)
-        # A private row that is taken for the header would be published as column names.
-        if not anchor and _may_be_data(names, origin):
-            raise DataError(f"{path} may have no header. If it has one, give --label-column")
+        origin, names = _find_header(origins, config, [anchor] if anchor else firsts)
+        rows = [cells for *_, cells in islice(origin.rows(), _ROWS_COMPARED) if cells != names]
+        if anchor and names:
+            _check_header(origin, names, config, lambda k: [r[k] for r in rows if k < len(r)])
+        elif "header" not in config.model_fields_set and _may_be_data(names, rows):
+            raise DataError(
+                f"{path} may have no header. Give --label-column, --header or --no-header"
+            )
     if len(names := [name for name in names if name and not re.fullmatch(ROW_NUMBERS, name)]) < 2:
         raise DataError(f"{path} does not start with a header. Under a title, give --label-column")
     return names
 
 
-def _may_be_data(names: list[str], below: Origin) -> bool:
+def _may_be_data(names: list[str], rows: list[list[str]]) -> bool:
     """Whether a name is a number or a date, or comes again as a value of its own column."""
     numbers = any(re.fullmatch(r"[-+\d.,:/ ]+", name) for name in names)
-    rows = (cells for *_, cells in islice(below.rows(), _ROWS_COMPARED) if cells != names)
     pairs = (pair for cells in rows for pair in zip(names, cells, strict=False))
     return numbers or any(name and name == cell for name, cell in pairs)
 
@@ -272,7 +331,7 @@ def _find_header(
     _, origin, place = min(matches, key=lambda match: match[0])
     *above, (first, last, names) = tops[origin][: place + 1]
     numbers = all(re.fullmatch(r"[-+\d.,]*", name) or name in form.missing for name in names)
-    if numbers and names not in ([str(k + start) for k in range(len(names))] for start in (0, 1)):
+    if numbers and not _counts_columns(names):
         raise DataError(f"{path}, line {first} is data, not a header. Set data.header = false")
     for line, _, cells in above:
         if sum(map(bool, cells)) >= sum(map(bool, names)):

@@ -188,3 +188,29 @@ def test_declared_classes_need_no_folder(tmp_path):
     Image.new("RGB", (2, 2), "red").save(tmp_path / "red/a.png")
     data = read(name="images", path=tmp_path, labels="rare,red")
     assert (data.public.outputs, data.records.targets.tolist()) == (2, [1])
+
+
+def folders(root, *names):
+    for k, name in enumerate(names * 2):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), k).save(root / name / f"{k}.png")
+    return {"name": "images", "path": root}
+
+
+@pytest.mark.parametrize(("train", "test"), [("Train", "TEST"), ("Training", "Testing")])
+def test_splits_have_several_spellings(tmp_path, train, test):
+    public = read(**folders(tmp_path, f"{train}/a", f"{train}/b", f"{test}/a")).public
+    assert (public.encoding["labels"], len(public.test[1])) == (["a", "b"], 2)
+
+
+@pytest.mark.parametrize("names", [("seg_train/a", "seg_pred/a"), ("Train", "Val")])
+def test_a_split_is_no_class_unless_it_is_declared(tmp_path, names):
+    with pytest.raises(DataError, match="looks like a split"):
+        read(**folders(tmp_path, *names))
+    labels = [name.partition("/")[0] for name in names]
+    assert read(**folders(tmp_path, *names), labels=labels).public.outputs == 2
+
+
+def test_a_train_may_be_a_class(tmp_path):
+    assert read(**folders(tmp_path, "car", "train")).public.outputs == 2
+    assert read(**folders(tmp_path, "train/steam"), labels="car,train").records.targets.sum() == 4

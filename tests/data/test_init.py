@@ -45,6 +45,8 @@ def test_only_the_header_counts(text):
     [
         ("Ann,52,ill\n", [], "no header"),
         ("Ann,north,ill\nBo,south,well\nCy,east,ill\n", [], "no header"),
+        ("1,Ann,52\n", ["--label-column", "1"], "--no-header"),
+        ("ill,Ann\n", ["--label-column", "ill", "--labels", "ill,well"], "--no-header"),
         ("", [], "does not start with a header"),
         ("Visits\na,b\n", [], "--label-column"),
         ("a,b\n", ["--drop-columns", "c"], "'c' is named twice, or is not among"),
@@ -56,6 +58,14 @@ def test_a_fault_is_named_and_nothing_is_written(text, options, message, capsys)
     assert main(["init", "t.csv", *options]) == 2
     assert message in capsys.readouterr().err
     assert Path("t.csv").read_text() == text and not Path("t.toml").exists()
+
+
+@pytest.mark.parametrize(("option", "column"), [("--header", "age"), ("--no-header", "2")])
+def test_a_header_can_be_stated(option, column):
+    Path("t.csv").write_text("1,age\n0,52\n")
+    assert main(["init", "t.csv", "--label-column", "1", option]) == 0
+    data = tomllib.loads(Path("t.toml").read_text())["data"]
+    assert (data["header"], data["numeric_columns"]) == (option == "--header", [column])
 
 
 def test_the_tutorial_runs_as_written(capsys):

@@ -253,3 +253,37 @@ def test_a_run_does_not_resume_with_other_held_out_rows(tmp_path):
     fedstas_dp.run(table=frame, **settings)
     with pytest.raises(RunError, match="held-out rows has changed"):
         fedstas_dp.run(table=frame.assign(exported="friday"), resume=True, **settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ("1,female,52\n0,male,40", {"label_column": 1}),
+        ("1,3e-05,52\n0,1e-05,40", {"label_column": 1}),
+        ("ill,female\nwell,male", {"label_column": "ill", "labels": "ill,well"}),
+        ("north,0\nsouth,1", {"label_column": "north", "clients": None, "client_names": "north,"}),
+        ("flu,female\ncold,male\nflu,male", {"label_column": "flu"}),
+        (",y,sex\n0,1,female\n2,0,male", {"label_column": 1, "header": True}),
+    ],
+)
+def test_a_row_is_not_the_header_for_holding_the_labels_name(tmp_path, text, settings):
+    (path := tmp_path / "t.csv").write_text(text)
+    with pytest.raises(DataError, match=r"may be data.*data\.header = false"):
+        read(path, **settings)
+
+
+@pytest.mark.parametrize("proof", [{"header": True}, {"numeric_columns": "age"}])
+def test_a_label_column_may_share_its_name_with_a_class(tmp_path, proof):
+    (path := tmp_path / "t.csv").write_text("age,y\n52,y\n40,n")
+    assert read(path, labels="n,y", **proof).records.targets.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("key", ["test_path", "public_path"])
+def test_a_public_file_must_show_whose_rows_it_holds(tmp_path, key):
+    (path := tmp_path / "t.csv").write_text("p,x,y\na,1,0\nb,2,1")
+    (public := tmp_path / "public.csv").write_text("x,y\n1,0\n2,1")
+    config = DataConfig(**TABLE, path=path, person_column="p", **{key: public})
+    with pytest.raises(DataError, match=f"{key} has no column 'p'"):
+        load(config, 0, unit="person")
+    public.write_text("p,x,y\n,1,0\nc,2,1")
+    assert len(load(config, 0, unit="person").public.test[1]) == 2
