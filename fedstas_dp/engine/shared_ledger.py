@@ -6,14 +6,16 @@ edit, a new copy or a new id can move one of a user's rows, and whether it did i
 on a user's data take turns, and before each one every client takes the largest spend.
 
 An edit could also make a protected row public. The first run's public rows are therefore stored,
-and no later run takes any other row as public.
+and no later run takes any other row as public. Nor may it name a file as public that an earlier run
+protected: `LEDGER.protected` holds hashes of those files' paths and contents.
 """
 
+import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from pydantic import BaseModel, ValidationError
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
+from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
@@ -58,14 +61,20 @@ class _Stored(BaseModel):
 
 def placement(config: Config, data: FederatedData) -> str:
     """A description of which rows sit where. Runs can share a ledger if they have the same one."""
-    if placed := data.placement:
+    if placed := _placed(config, data):
         stored = _Stored(
             settings=dict(sorted(placed.settings.items())), public=placed.public.tolist()
         )
         return stored.model_dump_json(exclude_defaults=True)
-    if data.public.simulated:
-        return f"{_HASHED} {data.records.digest()} (set data.seed to keep it)"
-    return _version1_settings(config)
+    return f"{_HASHED} {data.records.digest()} (set data.seed to keep it)"
+
+
+def _placed(config: Config, data: FederatedData) -> Placement | None:
+    """The caller's own tensors have no public rows, whatever the unused `data` section says."""
+    if data.placement or data.public.simulated:
+        return data.placement
+    settings = config.data.model_dump(include={"client_column", "person_column"}, exclude_none=True)
+    return Placement(settings, np.zeros(0, np.uint64))
 
 
 def load_for(config: Config, table: Any = None) -> FederatedData:
@@ -123,7 +132,7 @@ def open_shared(
         Ledger.open(run_ledger_path) if run_ledger_path and _is_started(run_ledger_path) else None
     )
     if begun is not None:
-        _check_holds(old, begun, path)
+        _check_holds(old, [begun], path, "this run has made, so resuming")
 
     if settings.total_epsilon is not None:
         total = Budget(epsilon=settings.total_epsilon, delta=settings.total_delta or settings.delta)
@@ -131,14 +140,15 @@ def open_shared(
         raise ConfigError(f"budget.total_epsilon is needed to start the ledger {path}")
     else:
         total = old.terms.budget
-    records = placement(config, data)
+    records, placed = placement(config, data), _placed(config, data)
+    protected = _protected_files(path, old, placed) if placed else None
     if old is not None:
         theirs = old.terms.scope
         # A charge covers `sites_per_person` clients, so charges for another number do not add up.
         if not scope.implies(theirs) or scope.sites_per_person != theirs.sites_per_person:
             raise LedgerError(f"{path} is for {theirs}, and cannot pay for a run with {scope}")
         scope = theirs
-        if data.placement and total == old.terms.budget:
+        if placed and total == old.terms.budget:
             records = _follow_rows(old, config, data, records, dry_run)
     if dry_run and not (old is not None and records):
         ledger = Ledger(total, data.public.names, scope=scope) if old is None else old
@@ -147,9 +157,45 @@ def open_shared(
         ledger = Ledger(total, data.public.names, path=path, records=records, scope=scope)
     if plan is not None:
         _check_affordable(ledger, plan, levelled=not data.public.benchmark)
+    if protected and not dry_run:
+        write_whole(Path(f"{path}.protected"), "\n".join(sorted(protected)).encode(), 0o600)
+        sync_folder(path.parent)
     if not (data.public.benchmark or dry_run or _had_last_turn(begun, ledger)):
         _level(ledger)
     return ledger
+
+
+def check_charged(path: Path, folders: Sequence[Path]) -> None:
+    """Refuse to go on with a sweep if this ledger has lost charges of the runs in `folders`."""
+    path, own = path.resolve(), (folder / "private" / "ledger.jsonl" for folder in folders)
+    shared = Ledger.open(path) if _is_started(path) else None
+    runs = map(Ledger.open, filter(_is_started, own))
+    _check_holds(shared, runs, path, "this sweep has made, so going on")
+
+
+def _protected_files(path: Path, old: Ledger | None, placed: Placement) -> set[str]:
+    """The marks of the files that this run or an earlier one protects. None may be public now."""
+    stored = Path(f"{path}.protected")
+    earlier = (
+        set(stored.read_text().split())
+        if old is not None and old.charges and stored.exists()
+        else set()
+    )
+    public = {mark: file for file in placed.public_files for mark in _marks(file)}
+    if both := earlier & public.keys():
+        raise LedgerError(
+            f"{min(public[mark] for mark in both)} is named as public, but an earlier run on "
+            f"{path} protected that file or a copy of it, and the total would no longer cover its "
+            "rows. Take public or test data from elsewhere"
+        )
+    return earlier | ({mark for file in placed.private_files for mark in _marks(file)} - {*public})
+
+
+def _marks(file: Path) -> Iterator[str]:
+    """A file is known by its path after an edit, and by its content after a move."""
+    yield hashlib.sha256(bytes(file.resolve())).hexdigest()
+    with suppress(FileNotFoundError), file.open("rb") as content:  # It may go once it is loaded.
+        yield hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _had_last_turn(run: Ledger | None, shared: Ledger) -> bool:
@@ -203,7 +249,7 @@ def _follow_rows(
     For data that the file cannot pay for, that is `records` itself, which the ledger refuses. A
     dry run returns "" where it would carry the spend over.
     """
-    placed, names, stored, path = data.placement, data.public.names, _stored(old), old.path
+    placed, names, stored, path = _placed(config, data), data.public.names, _stored(old), old.path
     assert placed is not None and path is not None
     had = _names(old)
     lost = not set(had) <= set(names)
@@ -222,7 +268,12 @@ def _follow_rows(
                 path,
             )
     else:
-        if stored.settings != placed.settings or (lost and POOLED not in names):
+        if stored.settings != placed.settings:
+            raise LedgerError(
+                f"{path} was made with other records: its runs split the data by "
+                f"{stored.settings}, not {placed.settings}. A run on tensors has no public rows"
+            )
+        if lost and POOLED not in names:
             return records
         if not np.isin(placed.public, np.array(stored.public, np.uint64)).all():
             raise LedgerError(
@@ -274,9 +325,9 @@ def _carry_over(old: Ledger, names: Sequence[str], stored: _Stored) -> None:
     )
 
 
-def _check_holds(shared: Ledger | None, run: Ledger, path: Path) -> None:
-    """Refuse to resume if the shared ledger has lost any of the run's charges."""
-    missing = Counter(_uses(run, run.history()))
+def _check_holds(shared: Ledger | None, runs: Iterable[Ledger], path: Path, whose: str) -> None:
+    """Refuse a shared ledger that has lost any of these runs' charges."""
+    missing = Counter(use for run in runs for use in _uses(run, run.history()))
     while shared is not None:
         stored = _stored(shared)
         carried = stored.carried_charges if stored else 0
@@ -287,8 +338,8 @@ def _check_holds(shared: Ledger | None, run: Ledger, path: Path) -> None:
         shared = Ledger.open(earlier) if earlier and earlier.exists() else None
     if missing:
         raise RunError(
-            f"{path} lacks charges that this run has made, so resuming would refund them. It was "
-            "moved, replaced or cut short. Restore the shared ledger"
+            f"{path} lacks charges that {whose} would refund them. It was moved, replaced or cut "
+            "short. Restore the shared ledger"
         )
 
 

@@ -20,7 +20,7 @@ from fedstas_dp.errors import ConfigError, InputError
 from fedstas_dp.sweep import worker
 from fedstas_dp.sweep.executors import Dispatcher, dispatching
 from fedstas_dp.sweep.grid import Base, Changes, Job, dotted, expand, refuse, seed_list
-from fedstas_dp.sweep.index import holding, is_finished
+from fedstas_dp.sweep.index import Index, holding, is_finished
 from privacy import PrivacyError
 
 _SETTING = {
@@ -115,6 +115,7 @@ def sweep(
             return outcome
 
         shared = {job.config.budget.ledger for job in waiting}
+        _check_ledgers(before, folder, {ledger for ledger in shared if ledger})
         places = {folder, *(ledger.resolve().parent for ledger in shared if ledger)}
         locks = [stack.enter_context(worker.probe_lock(place)) for place in places]
         dispatcher = stack.enter_context(dispatching(workers, executor, scheduler, locks, supplied))
@@ -135,6 +136,15 @@ def sweep(
                 continue
             notify(outcome)
     return outcome
+
+
+def _check_ledgers(index: Index, out: Path, ledgers: set[Path]) -> None:
+    """Each ledger that is to pay for more runs must still hold the charges of the earlier ones."""
+    for ledger in ledgers:
+        from fedstas_dp.engine.shared_ledger import check_charged
+
+        cells = [cell for cell in index.cells if cell.settings.get("budget.ledger") == str(ledger)]
+        check_charged(ledger, [cell.run_folder(out, seed) for cell in cells for seed in cell.seeds])
 
 
 def _dry_run(dispatcher: Dispatcher, jobs: Sequence[Job]) -> None:
@@ -192,8 +202,10 @@ def _identities(supplied: dict[str, Any], varied: set[str]) -> dict[str, str]:
 
 
 def _identity(name: str, value: Any) -> str:
-    from fedstas_dp.data.records import from_clients
+    from fedstas_dp.data.records import FederatedData, evaluation_digest, from_clients
 
+    if isinstance(value, FederatedData):
+        return value.records.digest() + evaluation_digest(value.public)
     if name in ("clients", "test"):
         return from_clients(value if name == "clients" else [value]).records.digest()
     if hasattr(value, "modules"):

@@ -8,6 +8,7 @@ import torch
 
 import fedstas_dp
 from fedstas_dp.data.load import load
+from fedstas_dp.data.records import from_clients
 from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use
 from fedstas_dp.errors import ConfigError, DataError, RunError
 from privacy import Gaussian, Ledger, LedgerError, Scope
@@ -188,3 +189,29 @@ def test_resuming_is_refused_when_the_shared_ledger_lost_charges(shared, damage,
     with pytest.raises(RunError, match="lacks charges"):
         open_shared(shared.config, shared.data, run_ledger_path=own)
     assert path.exists() == (damage != "moved")
+
+
+def test_rows_that_were_protected_as_tensors_do_not_become_public(shared, tmp_path):
+    shared(**NAMED, client_names=["s0"])
+    config, names = shared.config, shared.data.public.names
+    (tmp_path / "total.jsonl").unlink()
+    tensors = from_clients(dict.fromkeys(names, (torch.zeros(2, 1), torch.arange(2))))
+    open_shared(config, tensors).charge([0], RELEASE)
+    with pytest.raises(LedgerError, match="public_fraction"):
+        shared(**NAMED, client_names=["s0"])
+    assert shared(**NAMED, client_names=["s0"], public_fraction=None, labels="0,1").spend(1) > 0
+
+
+@pytest.mark.parametrize("key", ["public_path", "test_path"])
+@pytest.mark.parametrize("change", ["edited", "moved"])
+def test_a_file_that_was_protected_cannot_be_named_as_public(shared, tmp_path, key, change):
+    first, other, new = (tmp_path / f"{name}.csv" for name in ("rows", "other", "new"))
+    for path, rows in ((other, ROWS[100:150]), (new, ROWS[150:])):
+        path.write_text("\n".join(["id,site,x,y", *rows]))
+    data = {"public_fraction": None, "labels": "0,1"}
+    shared(ROWS[:100], **data, **{key: other}).charge([0], RELEASE)
+    shared(ROWS[:100], **data, **{key: new})
+    if change == "moved":
+        first = first.rename(tmp_path / "moved.csv")
+    with pytest.raises(LedgerError, match="protected that file"):
+        shared(ROWS[:99], **data, path=other, **{key: first})

@@ -14,6 +14,7 @@ from fedstas_dp import features
 from fedstas_dp.cli import main
 from fedstas_dp.cli.sweep import parse_axis
 from fedstas_dp.config.presets import PRESETS
+from fedstas_dp.data.load import load
 from fedstas_dp.engine.folder import RunFolder
 from fedstas_dp.errors import InputError
 from fedstas_dp.sweep import compare, sweep
@@ -258,3 +259,25 @@ def test_settings_that_let_no_run_begin_can_be_corrected_in_the_same_folder(smal
     with suppress(InputError):
         assert not sweep(small, out=out).finished
     assert sweep(small | {"budget.total_epsilon": 9}, out=out).complete
+
+
+@pytest.mark.parametrize("damage", ["moved", "cut"])
+def test_a_sweep_does_not_grow_once_its_ledger_has_lost_charges(small, out, tmp_path, damage):
+    ledger = tmp_path / "total.jsonl"
+    small |= {"budget": {"ledger": ledger, "total_epsilon": 9}, "data.seed": 0, "rounds": 1}
+    sweep(small, out=out)
+    whole = ledger.read_text()
+    ledger.unlink()
+    if damage == "cut":
+        ledger.write_text("".join(whole.splitlines(keepends=True)[:-1]))
+    with pytest.raises(InputError, match="lacks charges"):
+        sweep(small, out=out, seeds=2)
+    ledger.write_text(whole)
+    assert sweep(small, out=out, seeds=2).complete
+
+
+def test_a_sweep_takes_loaded_data(small, out):
+    config = fedstas_dp.load_config(small, {"rounds": 1})
+    assert sweep(config, out=out, clients=load(config.data, 0)).complete
+    with pytest.raises(InputError, match="other objects for clients"):
+        sweep(config, out=out, clients=load(config.data, 1))
