@@ -131,10 +131,10 @@ def plain_id(spelling: str) -> str:
 
 
 def twins(ids: Iterable[str]) -> Iterator[tuple[int, str, str]]:
-    """Each id that respells an earlier one: its place, the earlier spelling and its own."""
+    """Each id that respells an earlier one, as 7.0 does 7: its place, and the two spellings."""
     first: dict[str, str] = {}
     for place, value in enumerate(ids):
-        if (twin := first.setdefault(plain_id(value), value)) != value:
+        if (twin := first.setdefault(plain_id(value).removesuffix(".0"), value)) != value:
             yield place, twin, value
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fedstas_dp.config.data import DataConfig, Task, Unit
-from fedstas_dp.data.identity import check_spellings, hashes
 from fedstas_dp.data.lazy import Columns, LazyRecords, as_tensor, form, listed, scanned
+from fedstas_dp.data.person_ids import numbered_persons
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.errors import DataError
+from privacy.subsets import repeats
 
 if TYPE_CHECKING:
     from fedstas_dp.data.placement import Placement
@@ -190,13 +191,13 @@ def from_clients(
 
     owners = [f"client {name!r}" for name in names]
     parts = [_parts(source, owner) for source, owner in zip(sources, owners, strict=True)]
+    _check_once(sources, test, unit)
     given = dict(zip(owners, parts, strict=True))
     given |= {} if test is None else {_TEST: _parts(test, _TEST)}
     gather = _lazily if any(map(_is_lazy, given.values())) else _as_tensors
     (inputs, targets), held, sizes, (*ids, public_ids) = gather(given, owners)
     if unit == "person":
-        persons, identities = _persons(ids, sizes, owners)
-        _check_apart(identities, public_ids)
+        persons, identities = numbered_persons(ids, sizes, owners, public_ids)
         holders = np.repeat(np.arange(len(names)), sizes)
         rows, offsets, runs = arrange(holders, len(names), persons, sites_per_person)
         records = Records(inputs[rows], targets[rows], offsets, runs, identities[persons[rows]])
@@ -352,55 +353,21 @@ def _ids(part: Any) -> Any:
     return part[2] if not isinstance(part, Dataset) and len(part) == 3 else ()
 
 
-def _check_apart(private: np.ndarray, public: Any) -> None:
-    """Refuse a person who has rows at a client, and public rows as well."""
-    if len(public) and np.isin(_persons([public], [len(public)], [_TEST])[1], private).any():
+def _check_once(sources: list[Any], test: Any, unit: Unit) -> None:
+    """Refuse a record that would count as several units, or be public as well."""
+    private, public = ([d for d in each if isinstance(d, Dataset)] for each in (sources, [test]))
+    again = repeats(private)
+    within_units = sum(repeats([data]) for data in private) if unit == "client" else 0
+    if unit != "person" and again > within_units:
         raise DataError(
-            "some persons are both at a client and in the test set, which is public, so their "
-            "guarantee would not hold. Split the data by person"
+            "the clients' Datasets hold a record more than once, so its guarantee would not hold. "
+            "Give each index to one client, once. To oversample a class, weight its loss"
         )
-
-
-def _persons(
-    given: list[Any], sizes: list[int], owners: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row's person, the same at every client, and each person's identity."""
-    numbers: dict[Any, int] = {}
-    found = []
-    for ids, size, owner in zip(given, sizes, owners, strict=True):
-        try:
-            _check_exact(ids, owner)
-            ids = list(ids if isinstance(ids, Sequence) else np.asarray(ids).tolist())
-            found += [numbers.setdefault(_person(value), len(numbers)) for value in ids]
-        except TypeError as error:
-            raise DataError(f"each person id of {owner} must be one value: {error}") from None
-        if len(ids) != size:
-            raise DataError(
-                f"unit = 'person' needs (inputs, targets, person_ids) with one id for each row, "
-                f"but {owner} has {len(ids)} ids for {size} rows"
-            )
-    check_spellings([key for key in numbers if isinstance(key, str)])
-    return np.array(found, np.int64), hashes(ascii(key).encode() for key in numbers)
-
-
-def _check_exact(ids: Any, owner: str) -> None:
-    """Refuse ids in a float type that is too short for them, where persons would merge."""
-    values = np.asarray(0 if isinstance(ids, Sequence) else ids)
-    if values.dtype.kind == "f" and (np.spacing(np.abs(values)) > 1).any():
-        raise DataError(f"the person ids of {owner} are too large for {values.dtype}: use integers")
-
-
-def _person(value: Any) -> Any:
-    """One key for a person, whether a client writes 7, 7.0, "7" or tensor(7)."""
-    if isinstance(value, Tensor | np.generic):  # A tensor hashes by its address.
-        value = value.tolist()
-    if isinstance(value, tuple):
-        return tuple(map(_person, value))
-    if value is None or value != value or value == "":
-        raise TypeError("one is missing")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return str(value).strip() if isinstance(value, int | str) else value
+    if public and repeats(private + public) > again + repeats(public):
+        raise DataError(
+            "some records are both at a client and in the test set, which is public, so their "
+            "guarantee would not hold. Give the test set other indices"
+        )
 
 
 def _as_pairs(given: dict[str, Sequence[Any]]) -> dict[str, Pair]:

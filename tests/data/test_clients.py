@@ -98,7 +98,7 @@ def test_ids_and_the_path_of_a_client_list_reach_no_shareable_file(tmp_path):
 
 def test_person_ids_of_any_kind_meet_across_clients():
     x, y = torch.arange(3.0)[:, None], [0, 1, 0]
-    clients = [(x, y, torch.tensor([7, 8, 7])), [], (x + 10, y, ["8", 8.0, ("a", 1)])]
+    clients = [(x, y, torch.tensor([7, 8, 7])), [], (x + 10, y, ["8", 8.0, b"a"])]
     records = from_clients(clients, unit="person").records
     assert records.inputs.ravel().tolist() == [0, 2, 10, 11, 12]
     assert (records.offsets.tolist(), records.persons.tolist()) == ([0, 2, 2, 5], [0, 2, 4, 5])

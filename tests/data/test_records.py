@@ -1,7 +1,10 @@
+from decimal import Decimal
+from uuid import UUID
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.load import load
@@ -20,7 +23,7 @@ def test_arrays_datasets_and_empty_clients_mix():
             "c": Subset(dataset, []),
             "b": Subset(dataset, [3, 2]),
         },
-        test=dataset,
+        test=TensorDataset(*dataset.tensors),
     )
     records, public = data.records, data.public
     assert public.names == ("a", "b", "c", "d")
@@ -94,6 +97,32 @@ def test_a_person_in_a_test_dataset_is_refused():
         from_clients([Jittered()], Jittered(), unit="person")
 
 
+@pytest.mark.parametrize(
+    ("one", "other"), [(b"P7", "P7"), (UUID(int=7), str(UUID(int=7))), (Decimal("7.00"), 7)]
+)
+def test_a_person_is_the_same_in_any_type(one, other):
+    first, second = (X[:1], Y[:1], [one]), (X[1:2], Y[1:2], [other])
+    assert len(from_clients([first, second], unit="person").records.inputs) == 1
+    with pytest.raises(DataError, match="Split the data by person"):
+        from_clients([first], second, unit="person")
+
+
+def test_a_record_that_datasets_hold_twice_is_refused():
+    whole = TensorDataset(torch.tensor(X[:4]), torch.tensor(Y[:4]))
+    first, second, twice = Subset(whole, [0, 1]), Subset(whole, [2, 3]), Subset(whole, [3, -1])
+    assert len(from_clients([first], second).records.inputs) == 2
+    assert len(from_clients([first, twice], unit="client").records.inputs) == 4
+    for clients, unit in [
+        ([first, twice], "record"),
+        ([ConcatDataset([first] * 2)], "record"),
+        ([first, Subset(ConcatDataset([second, first]), [2])], "client"),
+    ]:
+        with pytest.raises(DataError, match="more than once"):
+            from_clients(clients, unit=unit)
+    with pytest.raises(DataError, match="in the test set"):
+        from_clients([first], whole)
+
+
 def test_one_row_cannot_turn_a_list_of_ids_into_a_table():
     with pytest.raises(DataError, match="rows with floats"):
         from_clients([([[1, 2, 0], [1, 2.5, 0]], [0, 1])])
@@ -104,6 +133,8 @@ def test_one_row_cannot_turn_a_list_of_ids_into_a_table():
     [
         ([7, 8], ["007", "T09"], "may or may not be one person"),
         (["P1", "p1"], ["a", "b"], "may or may not be one person"),
+        ([7, 8], ["7.0", "9.0"], "may or may not be one person"),
+        ([7, 8], [(7,), (9,)], "kinds str and tuple"),
         (["a", "nan"], ["b", "c"], "is missing"),
         (np.float32([2**24, 2**24 + 1]), [0, 1], "too large for float32"),
     ],

@@ -1,0 +1,70 @@
+"""Matches the person ids that come with a user's own tensors and Datasets."""
+
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+from torch import Tensor
+
+from fedstas_dp.data.identity import check_spellings, hashes
+from fedstas_dp.errors import DataError
+
+
+def numbered_persons(
+    given: list[Any], sizes: list[int], owners: list[str], public_ids: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row's person, the same at every client, and each person's identity."""
+    numbers: dict[Any, int] = {}
+    found = []
+    for ids, size, owner in zip(given, sizes, owners, strict=True):
+        found += [numbers.setdefault(key, len(numbers)) for key in _keys(ids, owner, size)]
+    public = set(_keys(public_ids, "the test set", len(public_ids)))
+    if not public.isdisjoint(numbers):
+        raise DataError(
+            "some persons are both at a client and in the test set, which is public, so their "
+            "guarantee would not hold. Split the data by person"
+        )
+    keys = [*numbers, *public]
+    if len(kinds := set(map(type, keys))) > 1:
+        names = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise DataError(f"person ids of the kinds {names} cannot be matched. Use one kind")
+    check_spellings([key for key in keys if isinstance(key, str)])
+    return np.array(found, np.int64), hashes(ascii(key).encode() for key in numbers)
+
+
+def _keys(ids: Any, owner: str, size: int) -> list[Any]:
+    values = np.asarray(0 if isinstance(ids, Sequence) else ids)
+    if values.dtype.kind == "f" and (np.spacing(np.abs(values)) > 1).any():  # Persons would merge.
+        raise DataError(f"the person ids of {owner} are too large for {values.dtype}: use integers")
+    try:
+        keys = list(map(_key, ids if isinstance(ids, Sequence) else values.tolist()))
+    except TypeError as error:
+        raise DataError(f"each person id of {owner} must be one value: {error}") from None
+    if len(keys) != size:
+        raise DataError(
+            f"unit = 'person' needs (inputs, targets, person_ids) with one id for each row, "
+            f"but {owner} has {len(keys)} ids for {size} rows"
+        )
+    return keys
+
+
+def _key(value: Any) -> Any:
+    """One key for a person, whether a client writes 7, 7.0, "7", b"7" or tensor(7)."""
+    if isinstance(value, Tensor | np.generic):  # A tensor hashes by its address.
+        value = value.tolist()
+    if isinstance(value, tuple):
+        return tuple(map(_key, value))
+    if value is None or value != value or value == "":
+        raise TypeError("one is missing")
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if isinstance(value, float | Decimal) and float(value).is_integer() and value == int(value):
+        value = int(value)
+    if isinstance(value, str | int | float | Decimal | UUID | PurePath | date):
+        return str(value).strip()
+    hash(value)
+    return value
