@@ -25,14 +25,13 @@ _CHECKED: list[Trace] = []  # The batch whose backward pass is running, unless i
 
 
 @contextmanager
-def checked(loss: Traced) -> Iterator[None]:
-    """A context for the backward pass of this loss."""
-    trace = loss._trace
+def checked(losses: list[Tensor], trace: Trace) -> Iterator[None]:
+    """A context for the backward pass of this batch's losses."""
     with ExitStack() as stack:
         stack.callback(_CHECKED.clear)
         stack.callback(setattr, trace, "in_backward_code", False)
         _CHECKED.append(trace)
-        for node in graph_of(loss) if trace.records > 1 else ():
+        for node in {node for loss in losses for node in graph_of(loss)}:
             if isinstance(node, BackwardCFunction) and not _is_stock(node._forward_cls):  # type: ignore[attr-defined]
                 stack.enter_context(node.register_prehook(partial(_before_function, trace)))
                 stack.enter_context(node.register_hook(partial(_after_function, trace, node)))
@@ -44,7 +43,7 @@ def register_hook(tensor: Traced, hook: Callable[[Tensor], Any]) -> Any:
     trace, layout = tensor._trace, tensor._layout
 
     def followed(gradient: Tensor) -> Any:
-        if trace not in _CHECKED or trace.records < 2:
+        if trace not in _CHECKED:
             return hook(gradient)
         given = _enter(trace, gradient, layout)
         result = hook(given)
@@ -81,6 +80,8 @@ def _enter(trace: Trace, gradient: Tensor, layout: Layout) -> Any:
 
 def _layout_by_shape(trace: Trace, tensor: Tensor) -> Layout:
     """A function's node does not say where its records are, so they must be on the first axis."""
+    if trace.records < 2:
+        return Rows(0)
     if not tensor.ndim:
         return Reduced("gradient")
     run, rest = divmod(len(tensor), trace.records)

@@ -48,6 +48,17 @@ def clipped_by(optimizer: DPOptimizer) -> Clipped:
     return Clipped(list(rows.pop()), float(optimizer.max_grad_norm))
 
 
+def drop_padding(optimizer: DPOptimizer, drawn: list[int]) -> None:
+    """Keep only so many rows of each backward pass. A ghost pass has dropped the others itself."""
+    if not isinstance(optimizer, DPOptimizerFastGradientClipping):
+        for p in optimizer.params:
+            passes = tree_leaves(p.grad_sample)
+            for place, kept in enumerate(drawn):
+                if kept < len(rows := passes[place]):  # Its rows may share their memory.
+                    passes[place] = torch.cat([rows[:kept], torch.zeros_like(rows[kept:])])
+            p.grad_sample = passes if isinstance(p.grad_sample, list) else passes[0]
+
+
 def check_sum(optimizer: DPOptimizer, bound: float) -> None:
     """Refuse a sum that is longer than its records' clipped gradients can make it."""
     sums = [p.summed_grad for p in optimizer.params]

@@ -1,12 +1,16 @@
 """Secret Poisson draws, and which of them each batch came from as it is handed to the loop.
 
 A sampler runs ahead of the loop when workers prefetch, so its own position says nothing.
+
+How many batches a draw gives is public, and none is empty. A batch that is too short is padded with
+rows whose gradients are dropped.
 """
 
 import math
+import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -14,7 +18,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
-from torch.utils.data import DataLoader, default_collate
+from scipy.stats import binom
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.randomness import Streams
@@ -25,6 +30,12 @@ from privacy.opacus_bridge.tracing import VOUCH, Trace
 T = TypeVar("T")
 
 _SAMPLERS: "weakref.WeakSet[WatchedSampler]" = weakref.WeakSet()
+_MARGIN = 1.1  # The pieces of a draw have room for so many times the public count of the records.
+_OVERFLOW = 1e-12  # The most chance that a draw does not fit in them.
+_SHUFFLED = (
+    "the data set is a shuffled Subset, as from random_split. Epsilon covers its items, but not "
+    "the data before the split, where one more record moves many others. Split by each record's id"
+)
 
 
 @dataclass(eq=False)
@@ -38,7 +49,6 @@ class Draw:
 class _Epoch:
     """One pass over a loader. `coming` holds the batches that are drawn but not yet handed over."""
 
-    most_rows: int | None
     coming: deque["Batch"] = field(default_factory=deque)
     trained: bool = False
     skipped: bool = False
@@ -50,7 +60,6 @@ class Batch(NamedTuple):
 
     epoch: _Epoch
     draw: Draw
-    rows: int
     pieces: int
     trace: Trace
 
@@ -61,6 +70,7 @@ class WatchedSampler(UniformWithReplacementSampler):
     sample_rate: float
     dataset: object
     vouched: bool
+    public_count: int | None = None
     on_delivery: Callable[[], None]
     _waiting: list[Batch]
     _epoch: _Epoch | None = None  # The pass whose iterator is asking for draws just now.
@@ -77,8 +87,11 @@ class WatchedSampler(UniformWithReplacementSampler):
                 "the loader does not make Poisson draws in one process: pass the one that "
                 "make_private returns with poisson_sampling=True"
             )
-        _check_collate(loader, vouched=vouched)
+        _check_loader(loader, vouched=vouched)
         if sampler not in _SAMPLERS:
+            parts = (rows for parts in _base_rows(loader.dataset) for rows in parts)
+            if any((rows[1:] < rows[:-1]).any() for rows in parts):
+                warnings.warn(_SHUFFLED, stacklevel=4)
             sampler.__class__ = cls  # A loader does not let its sampler be replaced.
             sampler.dataset, sampler._waiting, sampler.constants = loader.dataset, [], Constants()
             loader._iterator = None  # Persistent workers that have started are not watched.
@@ -87,16 +100,46 @@ class WatchedSampler(UniformWithReplacementSampler):
         return sampler
 
     def __iter__(self) -> Iterator[list[int]]:
+        return (rows for (rows,) in self.draws(None))
+
+    def pieces(self, most: int) -> int:
+        """The public number of pieces in each draw, if one may have at `most` so many rows."""
+        count = math.ceil(_MARGIN * self.public_count) if self.public_count else self.num_samples
+        return max(1, math.ceil(self._longest_draw(count) / most))
+
+    def _longest_draw(self, records: int) -> int:
+        return int(binom.isf(_OVERFLOW, records, min(self.sample_rate, 1)))
+
+    def draws(self, most: int | None) -> Iterator[list[list[int]]]:
+        """The rows of each piece of each draw. With no limit on their size, there is one piece."""
+        count = self.pieces(most) if most else 1
+        if most and self._longest_draw(self.num_samples) > count * most:
+            raise UnaccountableLoop(
+                f"the data set is too far above records={self.public_count} for its draws to fit "
+                "in BatchMemoryManager's batches. Pass a public count that is not too low"
+            )
         for _ in range(len(self)):
-            draw = Draw(min(float(self.sample_rate), 1))
-            coins = Streams().bernoulli(draw.rate, np.array([self.num_samples]))
-            rows = np.flatnonzero(coins).tolist()
+            draw, streams = Draw(min(float(self.sample_rate), 1)), Streams()
+            rows = np.flatnonzero(streams.bernoulli(draw.rate, np.array([self.num_samples])))
+            pieces = _dealt(rows.tolist(), count, most, streams) if most else [rows.tolist()]
             if (epoch := self._epoch) is not None:
-                count = max(1, math.ceil(len(rows) / (epoch.most_rows or math.inf)))
-                for size in map(len, np.array_split(rows, count)):
-                    trace = Trace(size, self.constants)
-                    epoch.coming.append(Batch(epoch, draw, size, count, trace))
-            yield rows
+                for piece in pieces:
+                    trace = self._pad(piece, most or math.inf, streams, whole=count == 1)
+                    epoch.coming.append(Batch(epoch, draw, count, trace))
+            yield pieces
+
+    def _pad(self, rows: list[int], most: float, streams: Streams, *, whole: bool) -> Trace:
+        """Lengthen a batch that a model might not take, and return its trace.
+
+        The padding repeats the only record, if there is one, so a `collate_fn` may reorder them.
+        A number that follows the size is found out when the size changes. That of a full batch
+        never would, so it gets one more row after a step that brought new numbers.
+        """
+        drawn = len(rows)
+        full = whole and self.sample_rate >= 1 and bool(self.public_count) and not self.vouched
+        size = min(max(2, drawn + (full and self.constants.changing)), most)
+        rows += [rows[-1] if rows else streams.below(0, self.num_samples)] * int(size - drawn)
+        return Trace(len(rows), drawn, self.constants, full and drawn != self.public_count)
 
     @property
     def current(self) -> Trace | None:
@@ -116,33 +159,66 @@ class WatchedSampler(UniformWithReplacementSampler):
                 "make_private returned. Do not repeat or store batches, or use another loader"
             )
         passed_over, taken = waiting[: -len(rows)], waiting[-len(rows) :]
+        taken.sort(key=lambda batch: batch.trace.checked)  # The order of their gradients.
         self.pass_over(passed_over)
         chose, self._chose = self._chose, False
         if chose or any(b.epoch.skipped for b in taken):
             raise UnaccountableLoop(
                 "a batch was delivered and never stepped on. Step on every batch of a pass, "
-                "small and empty ones too, before fetching the next. To break off a pass, do so "
+                "small ones too, before fetching the next. To break off a pass, do so "
                 "after a step or before looking at the batch"
             )
         for batch, found in zip(taken, rows, strict=True):
-            if batch.rows != found:
+            if batch.trace.records != found:
                 raise UnaccountableLoop(
-                    f"{found} gradients were clipped for a batch of {batch.rows} records. Train on "
-                    "the whole batch just delivered, with one row per record: keep tokens out of "
-                    "the batch axis, check batch_first, and split only by BatchMemoryManager"
+                    f"{found} gradients were clipped for a batch of {batch.trace.records}. Train "
+                    "on the whole batch just delivered, with one row per record: keep tokens out "
+                    "of the batch axis, check batch_first, and split only by BatchMemoryManager"
                 )
             batch.epoch.trained = self._stepped = True
         return taken
 
     def pass_over(self, batches: list[Batch]) -> None:
         """Note batches that will never be stepped on, and whether the loop may have chosen them."""
-        for epoch, _, rows, _, trace in batches:
+        for epoch, *_, trace in batches:
             epoch.skipped = True
             if epoch.trained:  # A loop may break off with a batch in hand that it has not seen.
                 self._chose |= epoch.ended or trace.counted or trace.escape is not None
             else:  # It may look at a batch, but not draw again in place of one of the wrong size.
                 only_counted = self._stepped and trace.counted and not (trace.used or trace.escape)
-                self._chose |= epoch.ended or only_counted or not rows
+                self._chose |= epoch.ended or only_counted
+
+
+def _dealt(rows: list[int], count: int, most: int, streams: Streams) -> list[list[int]]:
+    """Give each record a secret, uniformly random free slot in `count` pieces of `most` slots.
+
+    The law of the others' slots is the same with or without one more record. So whatever the loop
+    does once for each piece, that record changes only its own term.
+    """
+    pieces, taken = [list[int]() for _ in range(count)], set[int]()
+    for row in rows:
+        while (slot := streams.below(0, max(count * most, len(rows)))) in taken:
+            pass
+        taken.add(slot)
+        pieces[slot % count].append(row)
+    return pieces
+
+
+def split(manager: BatchSplittingSampler, original: Callable[[], Any]) -> Iterator[list[int]]:
+    """The batches of a `BatchMemoryManager`, each announced to its optimizer."""
+    if not _is_watched(manager.sampler):
+        yield from original()
+        return
+    for pieces in manager.sampler.draws(manager.max_batch_size):
+        for place, rows in enumerate(pieces, 1):
+            manager.optimizer.signal_skip_step(do_skip=place < len(pieces))
+            yield rows
+
+
+def split_length(manager: BatchSplittingSampler, original: Callable[[], int]) -> Any:
+    if not _is_watched(sampler := manager.sampler):
+        return original()
+    return len(sampler) * sampler.pieces(manager.max_batch_size)
 
 
 class _Deliveries:
@@ -197,10 +273,10 @@ class _Deliveries:
 def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     """The iterator that `start` makes for `loader`, watched if its sampler is."""
     sampler = _inner_sampler(loader)
-    if type(sampler) is WatchedSampler and sampler in _SAMPLERS:
-        _check_collate(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
-        epoch = _Epoch(getattr(loader.batch_sampler, "max_batch_size", None))
-        return _Deliveries(sampler, epoch, partial(_start_secretly, loader, start, sampler.vouched))
+    if _is_watched(sampler):
+        _check_loader(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
+        secretly = partial(_start_secretly, loader, start, sampler.vouched)
+        return _Deliveries(sampler, _Epoch(), secretly)
     for watched in list(_SAMPLERS):
         if watched.dataset is loader.dataset:  # These batches are private too, and not traced.
             watched.constants.read = True
@@ -210,9 +286,34 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     return start()
 
 
-def _check_collate(loader: DataLoader[Any], *, vouched: bool) -> None:
-    if getattr(loader.collate_fn, "rand_on_empty", False):
-        raise UnaccountableLoop("rand_on_empty adds a random record to empty draws: turn it off")
+def _is_watched(sampler: Any) -> bool:
+    return type(sampler) is WatchedSampler and sampler in _SAMPLERS
+
+
+def _base_rows(data: Any) -> list[list[Any]]:
+    """The runs of rows taken from each data set under any `Subset` and `ConcatDataset`."""
+    found, queue = defaultdict(list), [(data, np.arange(len(data)))]
+    for data, rows in queue:
+        if isinstance(data, Sized) and rows.dtype.kind == "i":
+            rows = np.where(rows < 0, rows + len(data), rows)
+        if isinstance(data, Subset):
+            queue += [(data.dataset, np.asarray(data.indices)[rows])] if len(rows) else []
+        elif isinstance(data, ConcatDataset):
+            ends = data.cumulative_sizes
+            for part, start, end in zip(data.datasets, [0, *ends], ends, strict=False):
+                queue.append((part, rows[(start <= rows) & (rows < end)] - start))
+        else:
+            found[id(data)].append(rows)
+    return list(found.values())
+
+
+def _check_loader(loader: DataLoader[Any], *, vouched: bool) -> None:
+    taken = map(np.concatenate, _base_rows(loader.dataset))
+    if any(len(np.unique(rows)) < len(rows) for rows in taken):
+        raise UnaccountableLoop(
+            "a Subset or ConcatDataset holds a record more than once, and each copy would be "
+            "clipped apart. Keep one copy, and make more passes or weight its loss"
+        )
     collate: Any = loader.collate_fn
     while inner := getattr(collate, "wrapped_collator_fn", None) or getattr(
         collate, "keywords", {}

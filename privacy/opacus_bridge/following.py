@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial, wraps
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from opacus import PrivacyEngine
 from opacus.grad_sample import grad_sample_module
 from opacus.layers.dp_rnn import DPRNNBase
 from opacus.optimizers import DPOptimizer
+from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -75,6 +77,8 @@ def follow(
     if "pre_step" in vars(optimizer) and not unmetered:
         raise UnaccountableLoop("this optimizer already has a budget, or a replaced pre_step")
     meter = Meter(optimizer, draws.WatchedSampler.of(loader, vouched=payer.vouched), payer)
+    if payer.size and hasattr(loader, "sample_rate"):
+        loader.sample_rate = meter.sampler.sample_rate
     opacus_pre_step = unmetered or optimizer.pre_step
     _install()
     module: Any = meter.model()
@@ -90,7 +94,8 @@ def follow(
         random_rows.close()
         with _dropped_on_error(optimizer):
             meter.note_batches(optimizer)
-        return opacus_pre_step(closure)
+        with meter.counted_as_charged(optimizer):
+            return opacus_pre_step(closure)
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
         with _dropped_on_error(optimizer):
@@ -125,6 +130,8 @@ def _install() -> None:
     _wrap(PrivacyEngine, "make_private", _make_private)
     _wrap(DPTensorFastGradientClipping, "backward", _ghost_backward)
     _wrap(DataLoader, "__iter__", draws.iterate)
+    _wrap(BatchSplittingSampler, "__iter__", draws.split)
+    _wrap(BatchSplittingSampler, "__len__", draws.split_length)
     _wrap(torch.autograd, "backward", _backward)
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
@@ -172,11 +179,12 @@ def _unnamed_step(pre_step: Any, closure: Any = None) -> Any:
     return pre_step(closure)
 
 
-def _backward(losses: Any, original: Callable[[], None]) -> None:
+def _backward(losses: Any, original: "partial[None]") -> None:
     """Check a private batch's loss before its gradient reaches a model that has a budget."""
     losses = tree_leaves(losses)
-    traced = [loss for loss in losses if isinstance(loss, tracing.Traced)]
-    reached = {p for loss in traced for p in model.parameter_uses(loss)}
+    weights = tree_leaves(original.keywords.get("grad_tensors", (*original.args, None)[1]))
+    traced = [each for each in (*losses, *weights) if isinstance(each, tracing.Traced)]
+    reached = {p for loss in losses if traced for p in model.parameter_uses(loss)}
     meters = {_FOLLOWED[p].meter if p in _FOLLOWED else None for p in reached}
     if (meter := next(filter(None, meters), None)) is None:
         return original()
@@ -184,24 +192,33 @@ def _backward(losses: Any, original: Callable[[], None]) -> None:
     if optimizer is None or not model.is_wrapped(meter.model()):
         raise UnaccountableLoop("this batch is private, and Opacus has let go of the model")
     with _dropped_on_error(optimizer):
-        leaves = [leaf for loss in traced for leaf in model.plain_leaves(loss)]
+        leaves = [leaf for loss in losses for leaf in model.plain_leaves(loss)]
         if len(meters) > 1 or any(map(tracing.is_private, leaves)):
             raise UnaccountableLoop(
                 "a parameter outside the private model would get a raw gradient. Freeze it, or "
                 "put it in the model before make_private"
             )
         if meter not in _IN_GHOST_PASS:
-            meter.check_loss(traced[0] if len(losses) == 1 else sum(losses), meter.reduction)
+            terms = [_weighted(*pair) for pair in zip_longest(losses, weights)]
+            meter.check_loss(sum(terms[1:], terms[0]), meter.reduction)
     for parameter in (p for p in (*reached, *leaves) if isinstance(p.grad, tracing.Traced)):
         parameter.grad = None
-    own_code = nullcontext() if meter.payer.vouched else backward_code.checked(traced[0])
+    trace = traced[0]._trace
+    own_code = nullcontext() if meter.payer.vouched else backward_code.checked(losses, trace)
     with _dropped_on_error(optimizer), own_code, gradients.mended_samplers(meter.wrapper()):
         original()
     for parameter in reached.difference(optimizer.params):  # These would never get noise.
         parameter.grad = None
     clipping.note_samples(optimizer)
-    tracing.trace_gradients((*reached, *leaves), traced[0]._trace)
+    tracing.trace_gradients((*reached, *leaves), trace)
     return None
+
+
+def _weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """The loss whose gradient `loss.backward(weight)` computes."""
+    if weight is None or (not weight.ndim and tracing.untraced(weight) == 1):
+        return loss
+    return (loss * weight).sum()
 
 
 def _ghost_backward(loss: DPTensorFastGradientClipping, original: Callable[[], None]) -> None:
@@ -211,9 +228,10 @@ def _ghost_backward(loss: DPTensorFastGradientClipping, original: Callable[[], N
     with _dropped_on_error(loss.optimizer):
         clipping.check_ghost_loss(loss)
         meter.check_loss(loss.loss_per_sample, None)
+        trace = getattr(loss.loss_per_sample, "_trace", meter.sampler.current)
         _IN_GHOST_PASS.add(meter)
         try:
-            gradients.ghost_backward(loss)
+            gradients.ghost_backward(loss, trace.drawn if trace else 0)
         finally:
             _IN_GHOST_PASS.discard(meter)
         for parameter in set(loss.module.trainable_parameters).difference(loss.optimizer.params):
@@ -270,7 +288,7 @@ def _trace_layer_inputs(hooks: Any, original: "partial[Any]") -> Any:
     def joined(each: Any) -> Any:
         private = isinstance(each, tracing.Traced) and not isinstance(each._layout, Drawn)
         untraced = isinstance(each, torch.Tensor) and not private
-        has_rows = untraced and trace.records > 1 and each.shape[axis:][:1] == (trace.records,)
+        has_rows = untraced and each.shape[axis:][:1] == (trace.records,)
         return tracing.joined(each, trace, Rows(axis)) if has_rows else each
 
     return original.func(hooks, tuple(map(joined, original.args[1])))

@@ -43,7 +43,8 @@ class _Gradient(NamedTuple):
 
 
 @contextmanager
-def _replaced(hooks: Any, **values: Any) -> Iterator[None]:
+def replaced(hooks: Any, **values: Any) -> Iterator[None]:
+    """A context in which an object has these attributes."""
     before = {key: vars(hooks)[key] for key in values if key in vars(hooks)}
     vars(hooks).update(values)
     try:
@@ -62,13 +63,11 @@ def mended_samplers(hooks: Any) -> Any:
             samplers[kind] = partial(alone, partial(_one_by_one, sampler))
         elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
             samplers[kind] = partial(_convolution, sampler)
-    return _replaced(hooks, GRAD_SAMPLERS=samplers)
+    return replaced(hooks, GRAD_SAMPLERS=samplers)
 
 
 def _convolution(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
     """Opacus's sampler always pads with zeros, and reads memory as if it were contiguous."""
-    if not len(backprops):
-        return {p: p.new_zeros(0, *p.shape) for p in layer.parameters() if p.requires_grad}
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     padded = F.pad(inputs[0], layer._reversed_padding_repeated_twice, mode)
     unpadded = copy.copy(layer)
@@ -90,13 +89,13 @@ def _one_by_one(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: T
     """A sampler that the user has registered sees one record at a time."""
     each = [
         sampler(layer, [t[i : i + 1].clone() for t in inputs], backprops[i : i + 1].clone())
-        for i in range(max(len(backprops), 1))
+        for i in range(len(backprops))
     ]
     return {p: torch.cat([one[p] for one in each]) for p in each[0]}
 
 
-def ghost_backward(loss: Any) -> None:
-    """Leave the sum of the records' clipped gradients in each parameter's `grad`."""
+def ghost_backward(loss: Any, drawn: int) -> None:
+    """Leave the sum of the first `drawn` rows' clipped gradients in each parameter's `grad`."""
     hooks, losses, calls = loss.module, loss.loss_per_sample, list[_Call]()
 
     def keep(*call: Any) -> dict[nn.Parameter, Tensor]:
@@ -104,19 +103,18 @@ def ghost_backward(loss: Any) -> None:
         return {}
 
     samplers = dict.fromkeys(map(type, hooks._module.modules()), keep)
-    with _replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
+    with replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
         (losses.mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
     loss.optimizer.zero_grad()
     for p in hooks.trainable_parameters:
         p._forward_counter, p.grad = 0, torch.zeros_like(p)
     if any(len(call.backprops) != len(losses) for call in calls):
         raise UnaccountableLoop(UNEVEN)
-    if not len(losses):
-        return
     with mended_samplers(hooks), torch.no_grad(), torch.autocast(losses.device.type, enabled=False):
         squares = [each.norms().cpu().double() ** 2 for each in _gradients(hooks, calls)]
         norms = torch.stack(squares).sum(0).sqrt()
         factors = (hooks.max_grad_norm / (norms + 1e-6)).clamp(max=1).nan_to_num(0).float()
+        factors = factors * (torch.arange(len(losses)) < drawn)
         for each in _gradients(hooks, calls):
             each.parameter.grad += each.total(factors.to(each.parameter.device))  # type: ignore[operator]
     hooks.per_sample_gradient_norms = norms.float().to(losses.device)

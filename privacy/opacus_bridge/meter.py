@@ -4,7 +4,8 @@ import gc
 import math
 import weakref
 from collections import Counter
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from opacus.accountants import IAccountant
@@ -20,9 +21,10 @@ from privacy.core.mechanisms import SubsampledGaussian
 from privacy.core.randomness import Streams
 from privacy.ledger import Ledger
 from privacy.opacus_bridge import tracing
-from privacy.opacus_bridge.clipping import check_sum, clipped_by, samples_unchanged
+from privacy.opacus_bridge.clipping import check_sum, clipped_by, drop_padding, samples_unchanged
 from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
+from privacy.opacus_bridge.gradients import replaced
 from privacy.opacus_bridge.model import Snapshot, wrapper_of
 
 _OPTIMIZERS = DPOptimizer, DPPerLayerOptimizer, DPOptimizerFastGradientClipping
@@ -48,7 +50,7 @@ class Meter:
     Proof, for k draws at rate q in one sum. The extra record is in at least one with chance
     1 - (1 - q)^k, and then moves the sum by at most k clips. That is a subsampled Gaussian at that
     rate and 1/k of the noise. The pieces into which `BatchMemoryManager` cuts a draw count once,
-    provided that all are in the same sum: where the cuts fall depends on every record.
+    provided that all are in the same sum: a record may be in any of them.
     """
 
     def __init__(self, optimizer: DPOptimizer, sampler: WatchedSampler, payer: Payer) -> None:
@@ -65,7 +67,7 @@ class Meter:
             )
         if payer.size is not None:  # These are Opacus's own formulas.
             records, batch_size = payer.size
-            sampler.steps = math.ceil(records / batch_size)
+            sampler.public_count, sampler.steps = records, math.ceil(records / batch_size)
             sampler.sample_rate = 1 / sampler.steps
             optimizer.expected_batch_size = records // sampler.steps
         wrapper = wrapper_of(optimizer)
@@ -77,6 +79,8 @@ class Meter:
         self._snapshot: Snapshot | None = None
         self._clips: list[float] = []  # Those of the last step.
         self._scheduled = False
+        self._accountant = _accountant_of(optimizer)
+        self._last_step: dict[str, float] = {}  # In the terms of that accountant.
         sampler.on_delivery, sampler.constants.reduction = self._take_snapshot, self.reduction
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
@@ -116,6 +120,7 @@ class Meter:
                 f"grad_sample has changed since the backward pass. {tracing.VOUCH}"
             )
         self._check_clip(optimizer, clipped.clip)
+        drop_padding(optimizer, [batch.trace.drawn for batch in batches])
         self._summed += [(batch, clipped.clip) for batch in batches]
 
     def _check_clip(self, optimizer: DPOptimizer, applied: float) -> None:
@@ -143,7 +148,7 @@ class Meter:
                 "this step ends in the middle of a draw, or holds part of one. That follows when "
                 "BatchMemoryManager made batches that were never stepped on: finish each pass"
             )
-        check_sum(optimizer, math.fsum(batch.rows * clip for batch, clip in summed))
+        check_sum(optimizer, math.fsum(batch.trace.drawn * clip for batch, clip in summed))
         clip = math.fsum(max(c for b, c in summed if b.draw is draw) for draw in pieces)
         rate = max(draw.rate for draw in pieces)
         if len(pieces) > 1 and rate < 1:
@@ -151,7 +156,7 @@ class Meter:
         noise = float(optimizer.noise_multiplier * (optimizer.max_grad_norm / clip))
         step = SubsampledGaussian(noise_multiplier=noise, clip=clip, rate=rate)
         ledger, client, channel, *_ = self.payer
-        accountant = _accountant_of(optimizer)
+        accountant = self._accountant
         steps = sum(count for *_, count in accountant.history) if accountant is not None else 0
         charged = getattr(accountant, "_charged", 0)  # In this process, to any ledger.
         if steps > max(ledger.charges, 0 if self.payer.bare else charged):
@@ -170,6 +175,16 @@ class Meter:
         ledger.charge(client, step, channel)
         if accountant is not None:
             accountant._charged = charged + 1
+        self._last_step = {"noise_multiplier": noise, "sample_rate": rate}
+
+    def counted_as_charged(self, optimizer: DPOptimizer) -> Any:
+        """A context for a step, in which Opacus's accountant records what the ledger is charged."""
+        if (accountant := _accountant_of(optimizer)) is not None:
+            self._accountant = accountant  # Otherwise the loop's own hook may still call the last.
+        if self._accountant is None:
+            return nullcontext()
+        step = self._accountant.step
+        return replaced(self._accountant, step=lambda **_: step(**self._last_step))
 
     def _freeze(self, optimizer: DPOptimizer, step: SubsampledGaussian) -> None:
         """Choose the gate from the first step's public parameters, before anything is released.

@@ -1,10 +1,12 @@
 """The torch operations that are known to keep records apart, and where each leaves the records.
 
 The names are those of ATen, to which every layer and loss comes down. An operation that is not
-listed, or that works along the axis of the records, gives a result that is `Mixed`.
+listed, or that works along the axis of the records, gives a result that is `Mixed`. One that is
+not listed also counts as reading values, since the shape of its result may follow them.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -74,16 +76,41 @@ _BATCHED = tuple(
 _PRODUCTS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "mv": ("self", "vec")}
 _PRODUCTS |= {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 _LINEAR = _COPIES | _RESHAPES | _names("sum mean neg add sub rsub stack")
+# The shape of these results follows the inputs' shapes. The last line is for metrics, and mixes.
+_KNOWN = _ELEMENTWISE.union(_RESHAPES, _LOSSES, _CLASS_LOSSES, _ALONG_DIM, _PRODUCTS).union(
+    _names("""permute t transpose multinomial stack index take index_put embedding constant_pad_nd
+    native_batch_norm cudnn_batch_norm native_layer_norm _fused_rms_norm
+    median nanmedian nansum kthvalue mode count_nonzero histc isin dot trace diagonal tril triu""")
+)
+# The attributes of a tensor, other than ATen's operations, that give metadata or a traced result.
+_METADATA = _names("""shape ndim ndimension nelement dim_order dtype device layout name names
+    itemsize nbytes element_size requires_grad grad grad_fn grad_dtype _grad _base _backward_hooks
+    _is_view backward register_hook H T type new new_tensor as_subclass cpu cuda xpu bool byte char
+    short int long half bfloat16 float double cfloat cdouble""")
+_ATEN = {re.split("::|[.]", name)[1] for name in torch._C._dispatch_get_all_op_names()}
+READING_ATTRIBUTES = frozenset(
+    name for name in set(dir(Tensor)) - _ATEN - _METADATA if not name.startswith(("__", "is_"))
+)
 
 
 class Call(NamedTuple):
-    """An operation that has run on a batch of two or more `records`, with its first result."""
+    """An operation that has run on a batch of so many `records`, with its first result."""
 
     name: str
     pointwise: bool
     args: dict[str, Any]
     out: Tensor
     records: int
+
+
+def hides_values(call: Call) -> bool:
+    """Whether the result is known to be a dense tensor whose shape follows its inputs' shapes."""
+    if not isinstance(call.out, Tensor) or call.out.layout != torch.strided:
+        return False
+    if call.name == "index":  # A mask of the loop's own is as public as a shape.
+        masks = (i for i in call.args["indices"] if i is not None and i.dtype.itemsize == 1)
+        return all(type(mask) is Tensor for mask in masks)
+    return call.pointwise or call.name in _KNOWN or call.name.startswith(_BATCHED)
 
 
 def layout_after(call: Call, inputs: list[tuple[str, Tensor, Rows | Reduced]]) -> Layout:

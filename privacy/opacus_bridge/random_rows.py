@@ -44,7 +44,7 @@ class RandomRows(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, trace = kwargs or {}, self.trace
-        if trace is None or trace.records < 2 or not (func in _FILLS or func in _READS):
+        if trace is None or not (func in _FILLS or func in _READS):
             return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if any(isinstance(each, Traced) for each in tensors):

@@ -4,6 +4,7 @@ The loader hands over `Traced` tensors, and whatever is computed from one is `Tr
 records is harmless in a metric, so it is only noted here. It is refused if it reaches a loss.
 """
 
+import itertools
 import re
 import sys
 import weakref
@@ -23,18 +24,21 @@ from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import BY_POSITION, Constants, common_row
 from privacy.opacus_bridge.operations import (
+    READING_ATTRIBUTES,
     Call,
     Drawn,
     Layout,
     Mixed,
     Reduced,
     Rows,
+    hides_values,
     is_linear,
     layout_after,
     readings,
     row_axes,
 )
 
+_CHECKS = itertools.count(1)
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
 RERUNS: list[nn.Module] = []  # The layer whose per-record gradients are being computed just now.
 VOUCH = "If you know that your code keeps records apart, pass records_kept_apart=True"
@@ -43,11 +47,10 @@ WRITTEN = (
     "the layer that keeps statistics in eval mode, or remove it"
 )
 _READ = Mixed(
-    "values were taken out of the batch (by item, numpy, an `if`, a mask, a gradient or a write "
-    "into another tensor) before the loss was complete. Read them afterwards"
+    "values were taken out of the batch (by item, numpy, printing, an `if`, a mask, a gradient, a "
+    "write into another tensor or an unknown operation) before the loss was complete. Read them "
+    "afterwards"
 )
-
-
 _OVERWRITTEN = Mixed(
     "it uses memory that a batch was written into, as by `rows[i] = ...` or a running total"
 )
@@ -58,17 +61,19 @@ class Trace:
     """What has happened to one batch. Every result that follows an `escape` has that layout."""
 
     records: int
+    drawn: int  # How many of those rows count. The rest are padding.
     constants: Constants
+    telling: bool = False  # Whether a number that equals its size is unlikely to be a constant.
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
     counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
     used: bool = False  # Whether anything has been computed from it.
-    checked: bool = False  # Whether its loss has passed `check_loss`.
+    checked: int = 0  # Its place among the losses that have passed `check_loss`, from 1.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
 
-    def note_read(self) -> None:
+    def note_read(self, cause: Mixed = _READ) -> None:
         """Values have left the trace, and may come back in any number or tensor."""
-        self.escape, self.constants.read = self.escape or _READ, True
+        self.escape, self.constants.read = self.escape or cause, True
 
     def start(self, batch: Any) -> Any:
         """The same batch, with its tensors traced."""
@@ -108,39 +113,14 @@ class Traced(Tensor):
         with torch._C._DisableTorchDispatch():
             return self.detach()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._plain().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self._plain().tolist()
-
-    def __float__(self) -> float:  # `torch.tensor([a, b])` calls these with dispatch turned off.
-        return float(self._plain())
-
-    def __int__(self) -> int:
-        return int(self._plain())
-
-    def __index__(self) -> int:
-        return self._plain().__index__()
-
-    def __bool__(self) -> bool:
-        return bool(self._plain())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
-
-    def __format__(self, spec: str) -> str:
-        return format(self._plain(escapes=bool(spec)), spec)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._plain(escapes=False))
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("shape", "size", "numel", "nelement"):
             self._note_count()
+        elif name in READING_ATTRIBUTES and not _caller(2)[0].startswith(__package__):
+            self._plain()
         return super().__getattribute__(name)
 
     def __len__(self) -> int:
@@ -151,6 +131,17 @@ class Traced(Tensor):
         """Libraries read sizes only to check them, apart from the means in torch's losses."""
         if not (place := _caller(3))[0].startswith(("torch.", "opacus.", "privacy.")):
             self._trace.counted, self._trace.counted_at = True, place
+
+
+def _reading(name: str) -> Any:
+    return lambda tensor, *args, **kwargs: getattr(tensor._plain(), name)(*args, **kwargs)
+
+
+# These reach the values with no dispatch, as in `torch.tensor([a, b])`, or fail for a subclass.
+for _name in "float", "int", "index", "bool", "complex", "reduce_ex", "format", "repr", "dlpack":
+    setattr(Traced, f"__{_name}__", _reading(f"__{_name}__"))
+for _name in "numpy", "tolist":
+    setattr(Traced, _name, _reading(_name))
 
 
 class Accumulator(Tensor):
@@ -246,8 +237,8 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
                 'for each record from its own row (reduction="none"), and then take their plain '
                 f"{reduction or 'values'}. {VOUCH}"
             )
-        trace.constants.note_loss()
-    trace.checked = True
+    trace.constants.note_loss()
+    trace.checked = next(_CHECKS)
 
 
 def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
@@ -320,6 +311,10 @@ def _signature(func: Any) -> _Signature:
     )
 
 
+def _read_by(name: str) -> Mixed:
+    return _READ if name == "_local_scalar_dense" else Mixed(f"at `{name}`, {_READ.cause}")
+
+
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if RERUNS:
         raise UnaccountableLoop(
@@ -363,12 +358,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return out
 
     first = out[0] if isinstance(out, list | tuple) and out else out
-    sized_by_values = torch.Tag.dynamic_output_shape in tags and (
-        name != "index" or any(k == "indices" and t.dtype == torch.bool for k, t in inputs)
-    )
-    if outside or sized_by_values or not isinstance(first, Tensor):
+    call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
+    if outside or not hides_values(call):
         for each in private:
-            each._trace.note_read()
+            each._trace.note_read(_read_by(name))
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
     constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
     layout: Layout
@@ -378,23 +371,25 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layout = mixed[0]
     elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
         layout = _OVERWRITTEN
-    elif trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
-        layout = Rows(0)
     elif trace.escape or not isinstance(first, Tensor):
         layout = trace.escape or _READ
     else:
-        call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
         stale = {id(each) for _, each in inputs if each._trace is not trace}
         seen = [(key, each, Drawn(()) if id(each) in stale else was) for key, each, was in seen]
         given = [(k, v) for k, v in constants if isinstance(v, Tensor) or v != defaults[k]]
-        ways = [seen] if len(private) == len(seen) else readings(call, seen)
-        place = _caller(4)
-        found = [_layout_with(call, trace, way, given, place) for way in ways]
-        if private or any(getattr(each, "requires_grad", False) for _, each in values):
-            found.sort(key=lambda each: isinstance(each, Mixed))
-            layout = found[0] if found else BY_POSITION
+        own = private or any(getattr(each, "requires_grad", False) for _, each in values)
+        if trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
+            layout = Rows(0) if own else Drawn(())
+            for _, value in given + [each[:2] for each in seen if id(each[1]) in stale]:
+                layout = _admitted(call, trace, layout, value, counted=False)
         else:
-            layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
+            ways = [seen] if len(private) == len(seen) else readings(call, seen)
+            place = _caller(4)
+            found = [_layout_with(call, trace, way, given, place) for way in ways]
+            if own:
+                layout = min(found, key=lambda each: isinstance(each, Mixed), default=BY_POSITION)
+            else:
+                layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
     trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
     gradients = [key for key, each in inputs if each._is_gradient]
     if gradients and not is_linear(name, gradients, len(inputs)):
@@ -414,7 +409,8 @@ def _layout_with(
     layout = layout_after(call, sources)
     # torch's losses take their own means.
     in_loss = layout == Reduced("sum") and place[0] == F.__name__ and call.name == "div"
-    counted, evident = trace.counted or in_loss, place == trace.counted_at or in_loss
+    counted = trace.counted or in_loss
+    evident = place == trace.counted_at or in_loss or trace.telling
     for key, value in constants + [each[:2] for each in inputs if not each[2]]:
         if isinstance(layout, Mixed):
             break
@@ -438,6 +434,12 @@ def _with_constant(
                 return BY_POSITION
             value = value if value.requires_grad else row
             break
+    return _admitted(call, trace, layout, value, counted=counted)
+
+
+def _admitted(call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool) -> Layout:
+    """The layout of a result that takes a value which is the same for all of the batch's rows."""
+    if isinstance(value, Tensor):
         if value.requires_grad or _is_weight(value):
             return layout
         if "running_mean" in call.args:  # Instance norm repeats its vectors for each record.

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from contextlib import nullcontext
 
 import dp_accounting as dp
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from opacus.utils.batch_memory_manager import BatchMemoryManager
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
 from privacy import (
     Budget,
@@ -97,9 +98,9 @@ class Loop:
     def weights(self):
         return torch.nn.utils.parameters_to_vector(self.model.parameters()).detach()
 
-    def in_pieces(self):
+    def in_pieces(self, most=32):
         manager = BatchMemoryManager(
-            data_loader=self.loader, max_physical_batch_size=6, optimizer=self.optimizer
+            data_loader=self.loader, max_physical_batch_size=most, optimizer=self.optimizer
         )
         return manager.__enter__()
 
@@ -119,7 +120,7 @@ def test_the_step_that_would_overspend_is_refused_before_any_noise(mode, in_piec
     assert torch.equal(torch.get_rng_state(), loop.before[1])
     assert all(p.grad is None and p.summed_grad is None for p in loop.model.parameters())
     affordable = Ledger(BUDGET).affordable(0, SubsampledGaussian(noise_multiplier=3, rate=0.1))[0]
-    assert loop.engine.accountant.history == [(3.0, 0.1, affordable)]
+    assert loop.engine.accountant.history == [pytest.approx((3.0, 0.1, affordable))]
     assert ledger.charges == affordable
     assert ledger.spend() == pytest.approx(loop.engine.get_epsilon(1e-5), rel=2e-3)
 
@@ -214,6 +215,7 @@ def test_two_draws_in_one_step_can_hold_a_record_twice(how):
         loop.optimizer.signal_skip_step(True)
         loop.train(itertools.islice(batches, 2))
     assert charged(ledger) == [pytest.approx((0.19, 1.5))]
+    assert loop.engine.accountant.history == [pytest.approx((1.5, 0.19, 1))]
 
 
 @pytest.mark.parametrize("mode", ["flat", "ghost"])
@@ -266,7 +268,7 @@ def test_breaking_off_at_a_batch_of_the_wrong_size_is_refused(step, evaluates):
     assert len(next(batches)[0]) < 200
     if evaluates:
         list(loop.plain_loader)
-    loop.refuses("small and empty", loop.loader)
+    loop.refuses("small ones too", loop.loader)
     assert ledger.charges == 10 + step
 
 
@@ -285,19 +287,83 @@ def test_looking_evaluating_and_breaking_off_are_harmless():
     assert ledger.charges == 6
 
 
-@pytest.mark.parametrize("mode", ["flat", "per_layer", "ghost"])
-def test_empty_draws_are_steps_like_any_other(mode):
-    loop = Loop(records=10, **MODES[mode])
-    ledger, sizes = loop.attach(AMPLE), []
-    loop.train(sizes.append(len(batch[0])) or batch for batch in loop.loader)
-    assert 0 in sizes and ledger.charges == 10
+@pytest.mark.parametrize("mode", MODES)
+def test_a_draw_of_one_record_or_none_is_a_step_whose_padding_adds_nothing(mode):
+    options = MODES[mode] | {"max_grad_norm": [3e-3, 4e-3] if mode == "per_layer" else 5e-3}
+    loop = Loop(records=10, rand_on_empty=True, **options)
+    ledger, drawn = loop.attach(AMPLE), set()
+    for batch in loop.loader:
+        loop.train([batch])
+        drawn.add(records := batch[0]._trace.drawn)
+        clips = torch.cat([p.summed_grad.flatten() for p in loop.optimizer.params]).norm() / 5e-3
+        assert len(batch[0]) >= 2 and (records > 1 or clips == pytest.approx(records, abs=1e-3))
+    assert {0, 1} <= drawn and ledger.charges == 10
 
 
-def test_drawing_again_in_place_of_an_empty_draw_is_refused():
-    loop = Loop(records=10)
-    loop.attach(AMPLE)
-    firsts = (next(iter(loop.loader)) for _ in range(30))
-    loop.refuses("empty ones too", (batch for batch in firsts if len(batch[0])))
+def test_an_empty_first_draw_has_the_form_of_any_other_batch():
+    loop = Loop()
+    loop.make_private(data_loader=DataLoader([{"x": torch.ones(3), "y": 1}]))
+    ledger = loop.attach(AMPLE, records=50, batch_size=1)
+    loop.train((batch["x"], batch["y"]) for batch in itertools.islice(loop.loader, 1))
+    assert ledger.charges == 1 and not loop.optimizer.params[0].summed_grad.any()
+
+
+@pytest.mark.parametrize(("most", "pieces"), [(1, 9), (4, 3), (8, 2)])
+def test_the_number_of_physical_batches_follows_the_public_count(most, pieces):
+    for records in 1, 8, 9:
+        loop, data = Loop(max_grad_norm=1e-3), [(torch.ones(3), 0)] * records
+        loop.make_private(data_loader=DataLoader(data))
+        ledger, sizes = loop.attach(AMPLE, records=8, batch_size=8), []
+        loop.train(sizes.append(len(batch[0])) or batch for batch in loop.in_pieces(most))
+        assert len(sizes) == len(loop.in_pieces(most)) == pieces and ledger.charges == 1
+        assert min(2, most) <= min(sizes) <= max(sizes) <= most
+        summed = torch.cat([p.summed_grad.flatten() for p in loop.optimizer.params])
+        assert summed.norm() / 1e-3 == pytest.approx(records, rel=1e-3)
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [0, 1, 2], [2, 0, 3, 1]])
+def test_other_records_do_not_change_the_chances_of_two_records_pieces(rows):
+    streams = Streams.repeatable(["slots"])
+    firsts = [draws._dealt(rows, 2, 2, streams)[0] for _ in range(3000)]
+    found = np.bincount([2 * (0 in first) + (1 in first) for first in firsts]) / 3000
+    assert found == pytest.approx([1 / 6, 1 / 3, 1 / 3, 1 / 6], abs=0.03)
+
+
+def test_far_more_records_than_the_pieces_have_room_for_are_refused_before_any_step():
+    loop = Loop(records=400)
+    ledger = loop.attach(AMPLE, records=200, batch_size=20)
+    with pytest.raises(UnaccountableLoop, match="far above records=200"):
+        loop.train(loop.in_pieces())
+    assert ledger.charges == 0
+
+
+NESTED = {
+    "joined": (lambda d: ConcatDataset([d, d]), True),
+    "indices": (lambda d: Subset(d, torch.tensor([0, 1, 1])), True),
+    "from the end": (lambda d: Subset(d, [199, -1]), True),
+    "overlap": (lambda d: Subset(d, range(5)) + Subset(Subset(d, range(4, 9)), [0]), True),
+    "apart": (lambda d: Subset(d, range(5, 9)) + Subset(d, range(5)), False),
+    "one of the copies": (lambda d: Subset(d + d, range(100, 300)), False),
+}
+
+
+@pytest.mark.filterwarnings("error:the data set is a shuffled")
+@pytest.mark.parametrize("name", NESTED)
+def test_a_record_that_a_data_set_holds_twice_is_refused(name):
+    loop, (make, repeats) = Loop(), NESTED[name]
+    loop.make_private(data_loader=DataLoader(make(loop.plain_loader.dataset)))
+    with pytest.raises(UnaccountableLoop, match="more than once") if repeats else nullcontext():
+        loop.attach(AMPLE)
+
+
+def test_a_random_split_trains_with_a_warning():
+    loop = Loop()
+    part, _ = random_split(loop.plain_loader.dataset, [0.8, 0.2])
+    loop.make_private(data_loader=DataLoader(part, batch_size=80))
+    with pytest.warns(UserWarning, match="before the split"):
+        ledger = loop.attach(AMPLE)
+    loop.train(loop.loader)
+    assert ledger.charges == 2
 
 
 @pytest.mark.parametrize("then", ["in pieces", "whole"])
@@ -502,7 +568,6 @@ ADAPTIVE = {
         ({"noise_multiplier": 0.0}, "positive and finite"),
         ({"noise_multiplier": math.nan}, "positive and finite"),
         ({"max_grad_norm": math.inf}, "positive and finite"),
-        ({"rand_on_empty": True}, "rand_on_empty"),
         (ADAPTIVE, "AdaClipDPOptimizer"),
     ],
 )
@@ -562,6 +627,7 @@ def test_a_public_count_sets_the_rate_the_steps_and_the_divisor(records):
         assert loop.optimizer.expected_batch_size == 50
         loop.make_private()
     assert charged(ledger) == [(0.2, 3.0)] * 10
+    assert loop.engine.accountant.history == [(3.0, 0.2, 10)] and loop.loader.sample_rate == 0.2
 
 
 @pytest.mark.parametrize("mode", ["per_layer", "ghost"])

@@ -12,6 +12,7 @@ import pytest
 import torch
 from opacus import PrivacyEngine
 from opacus.grad_sample import GradSampleModule
+from opacus.utils.batch_memory_manager import wrap_data_loader
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -70,6 +71,12 @@ class Loop:
                 self.optimizer.step()
                 after(x)
         return torch.cat([p.summed_grad.flatten() for p in self.optimizer.params]) / CLIP
+
+    def one_at_a_time(self):
+        self.loader = wrap_data_loader(
+            data_loader=self.loader, max_batch_size=1, optimizer=self.optimizer
+        )
+        return self
 
     def refuses(self, cause, *args, charges=0, **options):
         with pytest.raises(UnaccountableLoop, match=cause):
@@ -149,6 +156,46 @@ def test_what_one_batch_leaves_behind_is_refused_in_the_next(name):
     state = {"mean": torch.zeros(4)}
     steps = lambda x: x - 2 * state["mean"], lambda x: CARRIERS[name](state, x)
     Loop().refuses("could change the gradients", *steps, passes=2, charges=1)
+
+
+@pytest.mark.parametrize("where", ["input", "hook", "function"])
+def test_a_running_baseline_is_refused_in_batches_of_one_record(where):
+    log = [1.0]
+    use = {"hook": in_hook, "function": in_function}.get(where, lambda h, change: change(h, h))
+    loop = Loop(two_layers(lambda h: use(h, lambda g, _: g * log[-1]))).one_at_a_time()
+    cause = "new since the loop read" if where == "input" else "hook or custom backward"
+    loop.refuses(cause, after=lambda x: log.append(x.mean().item()))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_batches_of_one_record_may_use_constants_and_random_rows_and_be_logged(mode):
+    def augment(x):
+        return F.dropout(x.view(len(x), -1) / 3 + 0.1 * torch.randn(len(x), 4))
+
+    loop = Loop(two_layers(lambda h: in_hook(h, lambda g, _: -2 * g)), (X[:4], Y[:4]), mode)
+    loop.one_at_a_time().train(augment, lambda x: x.sum().item())
+    assert loop.ledger.charges == 1
+
+
+BACKWARDS = {
+    "ones": (lambda terms: (loss := terms.mean()).backward(torch.ones_like(loss)), None),
+    "constant": (lambda terms: terms.mean().backward(torch.tensor(-1.0)), None),
+    "normalised": (lambda terms: terms.mean().backward(1 / terms.mean().detach()), "others"),
+    "read": (lambda terms: terms.mean().backward(torch.tensor(terms.max().item())), "taken out"),
+    "by name": (
+        lambda terms: torch.autograd.backward([terms.mean()], grad_tensors=[terms.max().detach()]),
+        "others",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_the_gradient_that_backward_is_given_counts_as_a_factor_of_the_loss(name):
+    loop, (backward, cause) = Loop(), BACKWARDS[name]
+    loop.loss = lambda out, y: SimpleNamespace(
+        backward=lambda: backward(F.cross_entropy(out, y, reduction="none"))
+    )
+    loop.refuses(cause) if cause else loop.train()
 
 
 def test_a_total_from_a_pass_before_training_reaches_neither_loss_nor_model():

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 from opacus import PrivacyEngine
@@ -47,7 +48,9 @@ class Net(nn.Module):
 class Loop:
     """Each step takes all the records, unless a smaller batch size is given."""
 
-    def __init__(self, model=None, x=VECTORS, *, trains=None, vouch=False, loader=(), **options):
+    def __init__(
+        self, model=None, x=VECTORS, *, trains=None, vouch=False, loader=(), count=None, **options
+    ):
         self.net = model or Net()
         data = TensorDataset(x, LABELS[: len(x)])
         self.model, self.optimizer, *self.ghost, self.loader = PrivacyEngine(
@@ -61,7 +64,8 @@ class Loop:
             **options,
         )
         self.ledger = Ledger(Budget(epsilon=50, delta=1e-5))
-        attach_budget(self.optimizer, self.loader, self.ledger, records_kept_apart=vouch)
+        size = {"records": count, "batch_size": count}
+        attach_budget(self.optimizer, self.loader, self.ledger, records_kept_apart=vouch, **size)
 
     def train(self, loss=F.cross_entropy, loader=None):
         """One pass. Returns the last clipped sum."""
@@ -192,6 +196,12 @@ MIXING_LOSSES = {
     "numpy": lambda o, y: (torch.from_numpy(y.numpy() / y.numpy().sum()) * each(o, y)).mean(),
     "list": lambda o, y: sum(y.tolist()) * each(o, y).mean(),
     "length of a mask": lambda o, y: len(y[y == 1]) * each(o, y).mean(),
+    "byte mask": lambda o, y: len(y[y.byte()]) * each(o, y).mean(),
+    "sparse": lambda o, y: len(y.to_sparse().values()) * each(o, y).mean(),
+    "dlpack": lambda o, y: int(np.from_dlpack(y).sum()) * each(o, y).mean(),
+    "storage": lambda o, y: sum(y.untyped_storage().tolist()) * each(o, y).mean(),
+    "formatted": lambda o, y: int(f"{y.sum()}") * each(o, y).mean(),
+    "printed": lambda o, y: str(y).count("1") * each(o, y).mean(),
     "written": lambda o, y: torch.zeros(1).add_(y.sum())[0] * each(o, y).mean(),
     "written to a view": lambda o, y: (y[:].copy_(y.flip(0)), F.cross_entropy(o, y))[1],
     "root": lambda o, y: F.mse_loss(o[:, 0], y.float()).sqrt(),
@@ -340,6 +350,28 @@ def test_another_function_of_the_batchs_size_is_refused_when_it_changes():
     )
 
 
+@pytest.mark.parametrize(
+    ("count", "divisor", "steps"),
+    [(RECORDS + 1, lambda n: n, 0), (RECORDS, lambda n: n, 1), (RECORDS, math.sqrt, 1)],
+)
+def test_the_size_of_a_full_batch_cannot_pass_for_a_constant(count, divisor, steps):
+    def loss(out, y):
+        n = len(y)
+        return each(out, y).sum() / divisor(n)
+
+    loop = Loop(loss_reduction="sum", count=count)
+    with pytest.raises(UnaccountableLoop, match="size"):
+        loop.train(loss), loop.train(loss)
+    assert loop.ledger.charges == steps
+
+
+def test_a_full_batch_that_is_padded_to_test_its_constants_has_the_same_sum():
+    loop = Loop(Net(lambda x: x.view(len(x), -1) / 3), loss_reduction="sum", count=RECORDS)
+    loop.optimizer.param_groups[0]["lr"] = 0
+    first, *later = (loop.train(lambda o, y: each(o, y).sum() / RECORDS) for _ in range(3))
+    torch.testing.assert_close(later, [first, first])
+
+
 def test_a_weight_may_change_from_one_epoch_to_the_next():
     loop = Loop(Net(lambda x: x.view(len(x), -1)))
     for weight in 0.3, 0.3, 0.7, 0.7:
@@ -460,7 +492,7 @@ def test_a_loop_with_dropout_metrics_and_tiny_batches_runs_to_its_end():
         total += value.detach().nan_to_num()
         correct += (out.argmax(1) == y).sum()
         outputs.append(out.detach())
-        assert f"{value:.3f}" == f"{value.item():.3f}" and out.detach().numpy().shape == out.shape
+        assert f"{value}" == f"{value.item()}" and out.detach().numpy().shape == out.shape
         return value
 
     for _ in range(4):
