@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 
-def repeats(datasets: Iterable[Any]) -> int:
-    """How many items of these data sets are an earlier one again. Copies of values do not count."""
+def base_rows(datasets: Iterable[Any]) -> list[list[Any]]:
+    """The runs of rows taken from each data set under any `Subset` and `ConcatDataset`."""
     found = defaultdict(list)
     queue: list[Any] = [(d, np.arange(len(d))) for d in datasets if isinstance(d, Sized)]
     for data, rows in queue:
@@ -23,4 +23,10 @@ def repeats(datasets: Iterable[Any]) -> int:
                 queue.append((part, rows[(start <= rows) & (rows < end)] - start))
         else:
             found[id(data)].append(rows)
-    return sum(len(rows) - len(np.unique(rows)) for rows in map(np.concatenate, found.values()))
+    return list(found.values())
+
+
+def repeats(datasets: Iterable[Any]) -> int:
+    """How many items of these data sets are an earlier one again. Copies of values do not count."""
+    taken = map(np.concatenate, base_rows(datasets))
+    return sum(len(rows) - len(np.unique(rows)) for rows in taken)

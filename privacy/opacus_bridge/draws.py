@@ -9,8 +9,8 @@ rows whose gradients are dropped.
 import math
 import warnings
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -19,13 +19,14 @@ import numpy as np
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from scipy.stats import binom
-from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.randomness import Streams
 from privacy.opacus_bridge import generators, random_rows
 from privacy.opacus_bridge.constants import Constants
 from privacy.opacus_bridge.tracing import VOUCH, Trace
+from privacy.subsets import base_rows, repeats
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class WatchedSampler(UniformWithReplacementSampler):
             )
         _check_loader(loader, vouched=vouched)
         if sampler not in _SAMPLERS:
-            parts = (rows for parts in _base_rows(loader.dataset) for rows in parts)
+            parts = (rows for parts in base_rows([loader.dataset]) for rows in parts)
             if any((rows[1:] < rows[:-1]).any() for rows in parts):
                 warnings.warn(_SHUFFLED, stacklevel=4)
             sampler.__class__ = cls  # A loader does not let its sampler be replaced.
@@ -290,26 +291,8 @@ def _is_watched(sampler: Any) -> bool:
     return type(sampler) is WatchedSampler and sampler in _SAMPLERS
 
 
-def _base_rows(data: Any) -> list[list[Any]]:
-    """The runs of rows taken from each data set under any `Subset` and `ConcatDataset`."""
-    found, queue = defaultdict(list), [(data, np.arange(len(data)))]
-    for data, rows in queue:
-        if isinstance(data, Sized) and rows.dtype.kind == "i":
-            rows = np.where(rows < 0, rows + len(data), rows)
-        if isinstance(data, Subset):
-            queue += [(data.dataset, np.asarray(data.indices)[rows])] if len(rows) else []
-        elif isinstance(data, ConcatDataset):
-            ends = data.cumulative_sizes
-            for part, start, end in zip(data.datasets, [0, *ends], ends, strict=False):
-                queue.append((part, rows[(start <= rows) & (rows < end)] - start))
-        else:
-            found[id(data)].append(rows)
-    return list(found.values())
-
-
 def _check_loader(loader: DataLoader[Any], *, vouched: bool) -> None:
-    taken = map(np.concatenate, _base_rows(loader.dataset))
-    if any(len(np.unique(rows)) < len(rows) for rows in taken):
+    if repeats([loader.dataset]):
         raise UnaccountableLoop(
             "a Subset or ConcatDataset holds a record more than once, and each copy would be "
             "clipped apart. Keep one copy, and make more passes or weight its loss"
