@@ -144,3 +144,13 @@ def test_a_site_with_a_changed_file_scores_no_row_that_it_trained_on(wires, tmp_
     federation.restart(0)
     federation.train(resume=True)
     assert held[-1] < held[0]
+
+
+@pytest.mark.parametrize("unit", ["record", "client"])
+def test_a_site_that_no_row_names_serves_and_warns_its_holder(tmp_path, caplog, unit):
+    (path := tmp_path / "rows.csv").write_text("age,y,site\n3,a,south\n")
+    data = {"name": "table", "path": path, "label_column": "y", "labels": "a,b"}
+    data |= {"client_column": "site", "columns": {"age": {"range": [0, 99]}}}
+    keys.make_site(tmp_path / "north", "north")
+    Responder(load_config({"data": data, "unit": unit, "budget.epsilon": 1.0}), tmp_path / "north")
+    assert "'north' has no rows, since column 'site' never names it" in caplog.text

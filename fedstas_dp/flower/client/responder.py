@@ -72,6 +72,7 @@ class Responder:
         self._statistics = statistics or {}
         self._peers = Peers(folder, required=config.trust == "distributed")
         self._records, self._public = own_data(config, self.name)
+        self._warn_if_empty()
         dealt = self._public.simulated and config.data.partition_keys()
         if (dealt and len(self._public.names) > 1) or (folder / SHARE).exists():
             pin_share(folder, self._records)
@@ -149,6 +150,17 @@ class Responder:
             )
             self._joined = _Joined(terms, encoding, site, task, invitation.expected)
             log.info("Joined run %s, of epsilon %g", terms.run, terms.budget.epsilon)
+            self._warn_if_empty()
+
+    def _warn_if_empty(self) -> None:
+        """Only the holder is told. A site that stayed away would show that it has no rows."""
+        if not len(self._records.targets):
+            column = self._config.data.client_column
+            log.warning(
+                "Site %r has no rows%s. It answers with noise alone, and that spends its budget. "
+                "If it should have rows, stop it now and correct its name or its data",
+                *(self.name, f", since column {column!r} never names it" if column else ""),
+            )
 
     def _release(self, message: ReleaseRequest, arrays: Arrays) -> Arrays:
         request, terms, total = message.request, message.terms, self.total

@@ -69,10 +69,7 @@ def own_data(config: Config, name: str) -> tuple[Records, PublicData]:
             f"data: its clients are {', '.join(names):.200}, and this is {name!r}. "
             "If every file in the folder is this site's own, set data.clients = 1"
         )
-    share = share_of(records, names.index(name))
-    if picked and not len(share.targets):
-        raise ConfigError(f"data.client_column: no row belongs to this site, {name!r}")
-    return share, data.public
+    return share_of(records, names.index(name)), data.public
 
 
 def share_of(records: Records, client: int) -> Records:
