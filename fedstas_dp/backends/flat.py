@@ -192,7 +192,8 @@ class FlatModel:
         """This thread's copy of the loss, for public or for private records."""
         if public not in (copies := vars(self._threads).setdefault("copies", {})):
             module = self._module if public else self._private
-            copies[public] = Isolated(self.loss_on(module), set(map(id, module.modules())))
+            apart = set(map(id, module.modules()))
+            copies[public] = Isolated(self.loss_on(module), apart, trained=False)
         return cast(Isolated, copies[public])
 
     def initial(self) -> Tensor:

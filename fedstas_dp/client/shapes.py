@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fedstas_dp.backends import FlatModel
-from fedstas_dp.data.fields import Fields, as_given, each, parts_of
+from fedstas_dp.data.fields import Fields, as_given, call, each, parts_of
 from fedstas_dp.data.lazy import LazyRecords, Record
 from fedstas_dp.errors import DataError
 
 _RECORDS = 8
-_LENGTHS = (12, 4, 512)
+_LENGTHS = ((11, 12), (3, 4), (511, 512))
+"""A model takes any length if it runs on both of a pair."""
+_STEPS = (8, 16, 32, 60, 64, 128, 256, 840, 1024, 4096, 9600, 16000)
+"""Each is tried with its double, for a model that needs a multiple or a long record."""
+_MOST_VALUES = 1 << 21
 _MOST_SEQUENCES = 6
 _TOKEN_FIELDS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 _IGNORED, _LENGTH_STEP = -100, 4
@@ -59,19 +63,28 @@ def synthetic_sequences(records: LazyRecords, model: FlatModel) -> tuple[Record,
             return True
         return False
 
+    def is_one_record(inputs: Any) -> bool:
+        """A model that starts with `x.view(-1, size)` takes a multiple for several records."""
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return len(call(cast(Any, model.private_state), inputs[:1].to(model.device))) == 1
+
     sequences = [k for k, part in enumerate(like) if part.dim()]
     sizes = range(len(sequences), 0, -1)
     sets = (free for size in sizes for free in combinations(sequences, size))
     for free, _ in zip(sets, range(1 << _MOST_SEQUENCES), strict=False):
-        for length in _LENGTHS:
-            if runs(*made(free, length - 1)) and runs(*(found := made(free, length))):
+        width = sum(like[k].shape[1:].numel() for k in free)
+        steps = ((step, 2 * step) for step in _STEPS if 2 * step * width <= _MOST_VALUES)
+        for short, long in (*_LENGTHS, *steps):
+            if runs(*made(free, short)) and runs(*(found := made(free, long))):
+                if not is_one_record(found[0]):
+                    break
                 if records.ragged <= set(free):
                     return found, True
                 raise _one_length()
     if records.ragged and runs(*made((), 0)):
         raise _one_length()
     if records.ragged:  # The probe says why the model fails.
-        return made(tuple(records.ragged), _LENGTHS[0]), True
+        return made(tuple(records.ragged), _LENGTHS[0][1]), True
     return made((), 0), False
 
 

@@ -13,6 +13,7 @@ from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, each, parts_of
 from fedstas_dp.data.generators import held_generators, secret_rng, seeded
+from fedstas_dp.data.reads import OWN_SEED, REMEDY, EarlierReads, Reader
 from fedstas_dp.errors import DataError
 from fedstas_dp.terminal import progress
 
@@ -22,14 +23,6 @@ Record = tuple[Any, Tensor]
 HELD_VALUES = 1 << 22
 """About how many values are read before they are worked on."""
 _REREAD = 64
-_REMEDY = (
-    "Draw from the global generator of torch, NumPy or Python, or from one that __init__ makes. "
-    "Those are seeded secretly for each read"
-)
-_OWN_SEED = (
-    "it makes or seeds a random generator as it is read. Such draws can follow a record's "
-    f"position, so that removing one record changes all later ones. {_REMEDY}"
-)
 
 log = logging.getLogger(__name__)
 
@@ -58,17 +51,17 @@ class LazyRecords:
 
     Attributes:
         sources: Each holder's Dataset or `Columns`.
-        generators: The random generators that each source holds.
+        readers: For each source, its reader if it is a Dataset.
         places: For each record, its source and its index there.
         hashes: For each record, a hash of its inputs and one of its target.
-        like: A record of zeros, in the shapes of the first. Its lengths may be private.
+        like: A record of zeros, in the first shapes that are not empty. Its lengths may be private.
         ragged: The parts whose first axis differs between records. The target is the last part.
         extremes: A few records, which hold each part's least and greatest integer and length.
         change: Applied to each record after it is read.
     """
 
     sources: Sequence[Any]
-    generators: Sequence[list[Any]]
+    readers: Sequence[Reader | None]
     places: np.ndarray
     hashes: np.ndarray
     like: Record
@@ -103,8 +96,8 @@ class LazyRecords:
     def find_generators(self, rows: Any = slice(None)) -> None:
         """Search these records' sources again, since a callback may have given them new ones."""
         for source in np.unique(self.places[rows, 0]).tolist():
-            if not isinstance(self.sources[source], Columns):
-                self.generators[source][:] = held_generators(self.sources[source])
+            if reader := self.readers[source]:
+                reader.survey()
 
     def read(self, row: int, secret: bool = True) -> Record | None:
         """One record, or None if reading it fails, which only its holder is told.
@@ -113,9 +106,8 @@ class LazyRecords:
         """
         source, index = self.places[row].tolist()
         try:
-            record = as_record(
-                _item(self.sources[source], index, self.generators[source], secret, secret)
-            )
+            item = _item(self.sources[source], self.readers[source], index, secret, secret)
+            record = _fitted(as_record(item), self.like)
             if form(record, 1) != form(self.like, 1):
                 raise DataError("its form differs from the other records'")
             return self.change(*record)
@@ -157,19 +149,21 @@ def scanned(
     places = np.column_stack(
         [np.repeat(np.arange(len(sizes)), sizes), np.concatenate(list(map(np.arange, sizes)))]
     )
-    held = list(map(_generators, sources.values()))
+    watched = [s if private and not isinstance(s, Columns) else () for s in sources.values()]
+    earlier, readers = EarlierReads(watched), list(map(_reader, sources.values()))
     hashes, spans = np.empty((len(places), 2), np.uint64), []
     persons: list[list[Any]] = [[] for _ in sizes]
     for row, (holder, index) in enumerate(progress(places.tolist(), "Reading the records")):
         try:
-            item = _item(sources[owners[holder]], index, held[holder], False, private)
+            item = _item(sources[owners[holder]], readers[holder], index, False, private)
             record = as_record(item)
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
+        earlier.note(holder, index)
         if not row:
             like = each(torch.zeros_like, record[0]), torch.zeros_like(record[1])
-            expected = form(like, 1)
-        if form(record, 1) != expected:
+        like = _fitted(like, record, torch.zeros_like)
+        if form(record := _fitted(record, like), 1) != form(like, 1):
             raise DataError(
                 f"record {index} of {owners[holder]} is {_described(record)}, but the first is "
                 f"{_described(like)}. Records may differ only in the length of their first axis"
@@ -181,60 +175,90 @@ def scanned(
     faulty = int((~np.isfinite(table)).any((1, 2)).sum())
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
     extremes = np.isin(np.arange(len(table)), [table.argmin(0), table.argmax(0)])
-    records = LazyRecords(list(sources.values()), held, places, hashes, like, ragged, extremes)
-    reads = max(2, _REREAD // len(owners))
-    for holder, (owner, source) in enumerate(sources.items()):
-        if private and len(source) and not isinstance(source, Columns):
-            _check_repeatable(source, held[holder], holder, owner, reads)
+    records = LazyRecords(list(sources.values()), readers, places, hashes, like, ragged, extremes)
+    if private:
+        for holder, (owner, reader) in enumerate(zip(owners, readers, strict=True)):
+            if reader:
+                _check_repeatable(reader, holder, owner, max(2, _REREAD // len(owners)))
+        _check_alone(records, earlier, owners)
     return records, persons, faulty
 
 
-def _item(source: Any, index: int, generators: list[Any], secret: bool, private: bool) -> Any:
-    """Read with every generator seeded for this record alone, and then put the global ones back."""
-    if isinstance(source, Columns):
+def _item(source: Any, reader: Reader | None, index: int, secret: bool, private: bool) -> Any:
+    if reader is None:
         return source[index]
-    with seeded(generators, secret_rng() if secret else np.random.default_rng(0)) as watch:
-        item = source[index]
-    if private and watch.seeded:
-        raise DataError(_OWN_SEED)
-    return item
+    return reader.item(index, secret_rng() if secret else np.random.default_rng(0), private)
 
 
-def _generators(source: Any) -> list[Any]:
-    """The generators that a source holds, with any that it makes when it is first read."""
+def _reader(source: Any) -> Reader | None:
+    """A Dataset's reader, which knows any generator that the first read makes."""
     if isinstance(source, Columns) or not len(source):
-        return []
-    generators = held_generators(source)
-    with seeded(generators, np.random.default_rng(0)) as watch, suppress(Exception):
-        source[0]  # The scan reports a failure.
-    return held_generators(source) if watch.seeded else generators
+        return None
+    reader = Reader(source)
+    with suppress(Exception):  # The scan reports a failure.
+        reader.item(0, np.random.default_rng(0), private=False)
+    reader.survey()
+    return reader
 
 
-def _check_repeatable(
-    source: Any, generators: list[Any], holder: int, owner: str, reads: int
-) -> None:
+def _check_repeatable(reader: Reader, holder: int, owner: str, reads: int) -> None:
     """Refuse a source whose items, under the same seeds, follow the order of the reads."""
 
     def read(turn: int) -> list[int] | None:
-        hashes = None
-        with (
-            seeded(generators, np.random.default_rng((turn, holder))) as watch,
-            suppress(Exception),
-        ):
-            hashes = _hashes(_arrays(as_record(source[indices[turn]])))
-        if watch.seeded:
-            raise DataError(f"record {indices[turn]} of {owner} is unusable: {_OWN_SEED}")
-        return hashes
+        try:
+            item = reader.item(indices[turn], np.random.default_rng((turn, holder)), private=True)
+        except DataError as error:
+            raise DataError(f"record {indices[turn]} of {owner} is unusable: {error}") from error
+        except Exception:
+            return None
+        with suppress(DataError):
+            return _hashes(_arrays(as_record(item)))
+        return None
 
-    indices = np.linspace(0, len(source) - 1, reads, dtype=int).tolist()
+    indices = np.linspace(0, len(reader.source) - 1, reads, dtype=int).tolist()
     first = list(map(read, range(reads)))
     for turn in reversed(range(reads)):
         if read(turn) != first[turn]:
             raise DataError(
                 f"record {indices[turn]} of {owner} changes between two reads with the same "
                 "seeds. It depends on earlier reads, or on a generator that cannot be seeded "
-                f"secretly, so one record could change others. {_REMEDY}"
+                f"secretly, so one record could change others. {REMEDY}"
             )
+
+
+def _check_alone(records: LazyRecords, earlier: EarlierReads, owners: list[str]) -> None:
+    """Refuse a source whose items depend on what the scan has left in it."""
+
+    def is_same(holder: int, index: int) -> bool:
+        scan = records.hashes[np.searchsorted(records.places[:, 0], holder) + index].tolist()
+        reader: Any = records.readers[holder]
+        for _ in range(2):  # The first read may fill a cache, and so draw more than the scan did.
+            item = reader.item(index, np.random.default_rng(0), private=False)
+            reader.survey()
+            if _hashes(_arrays(as_record(item))) == scan:
+                return True
+        return False
+
+    if place := earlier.dependent(is_same):
+        raise DataError(
+            f"record {place[1]} of {owners[place[0]]} depends on the records that were read before "
+            "it, as with `ids.setdefault(name, len(ids))`, so one record could change others. "
+            "Take ids and scales from public constants"
+        )
+
+
+def _fitted(
+    record: Record, like: Record, make: Callable[[Tensor], Tensor] = lambda p: p[:0]
+) -> Record:
+    """An empty list has no type or shape of its own, so it takes those of its part in `like`."""
+    own, others = ((*parts_of(inputs), target) for inputs, target in (record, like))
+    if len(own) != len(others) or all(part.shape != (0,) for part in own):
+        return record
+    parts = (
+        make(other) if part.shape == (0,) and other.dim() and len(other) else part
+        for part, other in zip(own, others, strict=True)
+    )
+    return each(lambda _: next(parts), record[0]), next(parts)
 
 
 def _arrays(record: Any) -> list[np.ndarray]:
@@ -251,7 +275,7 @@ def listed(source: Iterable[Any], owner: str, private: bool) -> list[Any]:
     with seeded(held_generators(source), np.random.default_rng()) as watch:
         items = list(source)
     if private and watch.seeded:
-        raise DataError(f"{owner} is unusable: {_OWN_SEED}")
+        raise DataError(f"{owner} is unusable: {OWN_SEED}")
     return items
 
 

@@ -27,6 +27,8 @@ _LEAVES = (Tensor, np.ndarray, np.generic, Logger, Enum, CodeType, *GENERATORS)
 CODE = (FunctionType, type, ModuleType)
 _LIBRARIES = {"numpy", "torch", "transformers", "peft", "fedstas_dp", *sys.stdlib_module_names}
 _LIBRARIES |= {"PIL", "h5py", "matplotlib", "pandas", "polars", "pyarrow", "scipy", "sklearn"}
+CACHE: Any = type(lru_cache(len))
+"""The type of a function under `functools.cache` or `lru_cache`."""
 _MOST_ITEMS = 10_000  # a longer container is taken to hold data
 
 GLOBALS = threading.RLock()
@@ -153,11 +155,21 @@ def named(value: Any) -> list[Any]:
         return []
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
+    if isinstance(value, CACHE):  # Its table must not be changed, so only the results are given.
+        own, table = vars(value), table_of(value)
+        parts = *gc.get_referents(value), *table.values()
+        return [part for part in parts if part is not own and part is not table]
     if isinstance(value, (*CONTAINERS, tuple, nn.Module, partial)) or slots(type(value)):
         return [*held(value), type(value)]
     # Properties, iterators and caches show their parts only to the garbage collector.
     hidden = [] if type(value).__module__ == "builtins" and not _wraps(value) else [value]
     return [*held(value), type(value), *gc.get_referents(*hidden)]
+
+
+def table_of(cache: Any) -> dict[Any, Any]:
+    """The dictionary whose keys stand for the calls that a cached function remembers."""
+    own = vars(cache)
+    return [part for part in gc.get_referents(cache) if type(part) is dict and part is not own][-1]
 
 
 _NOT_FOR_RECORDS = {"__init__", "__annotations__", "__dataclass_fields__", "__orig_bases__"}

@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, lru_cache, partial, partialmethod
 from operator import is_
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -13,9 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C._functorch import maybe_current_level
+from torch.utils.data import Dataset
 
 from fedstas_dp.data import generators as draws
+from fedstas_dp.data.fields import Fields, parts_of
 from fedstas_dp.data.reach import (
+    CACHE,
     CODE,
     CONTAINERS,
     GLOBALS,
@@ -26,12 +29,14 @@ from fedstas_dp.data.reach import (
     names,
     reached,
     slots,
+    table_of,
 )
+from fedstas_dp.data.writes import MOST_VALUES, CopyOnWrite, copy_on_write, is_unseen
 from fedstas_dp.errors import ModelError
 
 _MISSING = object()
-_MOST_VALUES = 1 << 20  # a larger tensor outside the copy is not cloned for each record
 _VALUES = type(None), int, float, str, Tensor, np.ndarray
+_ARRAYS = Tensor, np.ndarray
 _GLOBAL_HOOKS = [
     vars(nn.modules.module)[f"_global_{kind}_hooks"]
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -49,30 +54,35 @@ class Isolated:
     """Calls a private copy of the user's code, on one record or under vmap.
 
     The copy starts each call as it is now. Whatever else its code leads to, such as a global
-    dictionary or a class attribute, is put back after the call. Each draw is secret and belongs to
-    one record, or else the call raises.
+    dictionary or a class attribute, is put back after the call. A write to any other tensor goes to
+    a copy of it. Each draw is secret and belongs to one record, or else the call raises.
 
     Args:
         apart: The ids of objects that it holds, but that belong to another copy.
+        trained: Whether the caller sets its trainable parameters before each call.
 
     Attributes:
         generators: The random generators of its own, which vmap cannot run.
         runs_own_code: Whether it runs anything but stock layers and losses.
     """
 
-    def __init__(self, function: Any, apart: Collection[int] = ()) -> None:
+    def __init__(self, function: Any, apart: Collection[int] = (), trained: bool = True) -> None:
         self._function, self.forward = function, getattr(function, "forward", function)
         inside = reached(function, lambda value: [p for p in held(value) if id(p) not in apart])
         self._parts = {id(value): value for value in inside}
         kinds = {type(m) for m in self._parts.values() if isinstance(m, nn.Module)}
         self._only_torch = all(kind.__module__.startswith("torch.nn.") for kind in kinds)
+        parameters = (p for p in self._parts.values() if isinstance(p, nn.Parameter))
+        self._trained = [p for p in parameters if trained and p.requires_grad]
+        self._writes: CopyOnWrite | None = None
         self._inside = False
         with GLOBALS:
             self._survey()
         layers = [
             m for m in self._parts.values() if isinstance(m, nn.Module) and self.runs_own_code
         ]
-        own = {id(part): part for part in (*self._parts.values(), *map(vars, layers))}
+        tables = (table for m in layers for table in (vars(m), m._parameters))
+        own = {id(part): part for part in (*self._parts.values(), *tables)}
         self._own = [(c, _items(c)) for c in own.values() if isinstance(c, CONTAINERS)]
 
     def _survey(self) -> None:
@@ -88,9 +98,13 @@ class Isolated:
         self._containers = list(
             {id(c): c for c in outside if isinstance(c, CONTAINERS) and id(c) not in mine}.values()
         )
+        self._caches = [c for c in (*outside, *self._parts.values()) if type(c) is CACHE]
+        self._arrays = [a for a in (*outside, *self._parts.values()) if type(a) in _ARRAYS]
         self._places, self._stored = _places([*outside, *self._parts.values()])
         code = (value for value in (*outside, *self._parts.values()) if isinstance(value, CODE))
         self._code = list(filter(is_users, code))
+        functions = (f for f in found if isinstance(f, FunctionType) and is_users(f))
+        self._unseen = any(is_unseen(name) for f in functions for name in names(f.__code__).used)
         self._surveyed = self._outline()
 
     def _outline(self) -> list[Any]:
@@ -98,18 +112,23 @@ class Isolated:
         values = [_get(*place) for place in self._places]
         values += (item for container in self._containers for item in _items(container))
         objects = (value for value in values if not isinstance(value, _VALUES))
-        return [*map(id, objects), *(len(vars(owner)) for owner in self._code)]
+        sizes = (len(vars(owner)) for owner in self._code)
+        return [*map(id, objects), *sizes, *map(_contents, self._caches)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.record():
-            return self._function(*args, **kwargs)
+            if (writes := self._writes) is None:
+                return self._function(*args, **kwargs)
+            given = (*args, *kwargs.values())
+            writes.allow(parts_of(part) if isinstance(part, Fields) else part for part in given)
+            return writes.current(self._function(*args, **kwargs))
 
     def reset(self) -> dict[int, Any]:
         """Undo what earlier calls did to the copy. Returns its arrays' new clones, by id."""
         clones: dict[int, Any] = {}
         for container, items in self._own:
             if container or items:  # Most are a layer's empty tables of hooks.
-                _refill(container, [_cloned(item, clones, None) for item in items])
+                _refill(container, [_cloned(item, clones, math.inf) for item in items])
         return clones
 
     @contextmanager
@@ -121,13 +140,20 @@ class Isolated:
         with ExitStack() as stack:
             clones = self.reset()
             if self.runs_own_code:
-                if self._containers or self._places or self._outline() != self._surveyed:
+                shared = self._containers or self._places or self._caches
+                shared = shared or [a for a in self._arrays if id(a) not in self._parts]
+                if shared or self._outline() != self._surveyed:
                     stack.enter_context(GLOBALS)
                     if self._outline() != self._surveyed:
                         self._survey()
                     stack.enter_context(self._set_aside(clones))
+                fixed = [a for a in self._arrays if id(a) not in clones]
+                stack.callback(Snapshot([*fixed, *self._caches]).restore)
                 stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
                 stack.enter_context(self._secret_draws())
+                self._writes = stack.enter_context(copy_on_write(self._unseen))
+                self._writes.allow((*clones.values(), *self._trained))
+                stack.callback(setattr, self, "_writes", None)
             if self.runs_own_code or not self._only_torch:
                 stack.enter_context(_no_known_draws())
             self._inside = True
@@ -143,22 +169,19 @@ class Isolated:
 
     @contextmanager
     def _set_aside(self, clones: dict[int, Any]) -> Iterator[None]:
-        large: list[tuple[Tensor, int]] = []
         contents = [(container, _items(container)) for container in self._containers]
         values = [(place, _get(*place)) for place in self._places]
         try:
             for container, items in contents:
-                _refill(container, [_cloned(item, clones, large) for item in items])
+                _refill(container, [_cloned(item, clones, MOST_VALUES) for item in items])
             for place, value in values:
-                _set(*place, _cloned(value, clones, large))
+                _set(*place, _cloned(value, clones, MOST_VALUES))
             yield
         finally:
             for container, items in contents:
                 _refill(container, items)
             for place, value in values:
                 _set(*place, value)
-        if any(tensor._version != version for tensor, version in large):
-            raise ModelError("it changes a large tensor in a closure or a global variable.")
 
     @contextmanager
     def _secret_draws(self) -> Iterator[None]:
@@ -207,14 +230,20 @@ def _outside(root: Any, own: dict[int, Any]) -> Iterator[Any]:
     definitions = (v if isinstance(v, FunctionType | type) else type(v) for v in own.values())
     packages = {home(definition).partition(".")[0] for definition in definitions}
 
+    def is_packaged(definition: Any) -> bool:
+        path = getattr(sys.modules.get(name := home(definition)), "__file__", None) or ""
+        return "-packages" in path and name.partition(".")[0] not in packages
+
     def is_library(value: Any) -> bool:
-        if isinstance(value, (*CONTAINERS, tuple, nn.Module, partial, MethodType, *_PLAIN)):
+        if isinstance(value, (*CONTAINERS, *_PLAIN)):
             return False
+        if isinstance(value, CACHE):
+            function = value.__wrapped__
+            return not (isinstance(function, CODE) and is_users(function)) or is_packaged(function)
         definition = value if isinstance(value, CODE) else type(value)
         if not is_users(definition):
             return not isinstance(value, FunctionType) and type(value).__name__ != "Namespace"
-        path = getattr(sys.modules.get(name := home(definition)), "__file__", None) or ""
-        return "-packages" in path and name.partition(".")[0] not in packages
+        return is_packaged(definition)
 
     def edges(value: Any) -> list[Any]:
         return [part for part in named(value) if id(part) in own or not is_library(part)]
@@ -222,7 +251,72 @@ def _outside(root: Any, own: dict[int, Any]) -> Iterator[Any]:
     return reached(root, edges)
 
 
-_PLAIN = SimpleNamespace, property, staticmethod, classmethod
+_PLAIN = (
+    *(tuple, SimpleNamespace, nn.Module, Dataset, Tensor, np.ndarray, MethodType),
+    *(partial, partialmethod, property, cached_property, staticmethod, classmethod),
+)
+
+
+def changeable(root: Any) -> list[Any]:
+    """The containers, arrays, caches and variables that an object and its code lead to."""
+    found = list(_outside(root, {id(root): root}))
+    stores = (part for part in found if isinstance(part, (*CONTAINERS, CACHE, *_ARRAYS)))
+    return [*stores, *_places(found)[0]]
+
+
+class Snapshot:
+    """The contents of what `changeable` gives. Of arrays it keeps the smallest, up to a limit."""
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        unique, room = {id(part): part for part in parts}.values(), 4 * MOST_VALUES
+        self._saved = {id(p): (p, _contents(p)) for p in unique if not isinstance(p, _ARRAYS)}
+        arrays = (p for p in unique if type(p) in _ARRAYS and _is_plain(p))
+        for array in sorted(arrays, key=lambda array: math.prod(array.shape)):
+            if (size := math.prod(array.shape)) <= min(room, MOST_VALUES):
+                self._saved[id(array)], room = (array, _contents(array)), room - size
+
+    def changed(self, parts: Iterable[Any] | None = None) -> set[int]:
+        """The ids of the parts that are not as they were."""
+        keys = self._saved if parts is None else self._saved.keys() & map(id, parts)
+        return {key for key in keys if not _holds(*self._saved[key])}
+
+    def restore(self, parts: Iterable[Any] | None = None) -> None:
+        """Put back these parts, or all. A cache that has new entries is emptied."""
+        for part, contents in map(self._saved.__getitem__, self.changed(parts)):
+            if isinstance(part, CACHE):
+                part.cache_clear()
+            elif isinstance(part, CONTAINERS):
+                _refill(part, contents)
+            elif isinstance(part, tuple):
+                _set(*part, *contents)
+            else:
+                part[...] = contents
+
+
+def _is_plain(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable and not array.dtype.hasobject
+    dense = array.layout == torch.strided and not (array.is_meta or array.is_nested)
+    return dense and not array.requires_grad
+
+
+def _contents(part: Any) -> Any:
+    if isinstance(part, CACHE):
+        return part.cache_info()[1:]  # Its misses and its size.
+    if isinstance(part, _ARRAYS):
+        return _cloned(part, {}, math.inf)
+    return [_get(*part)] if isinstance(part, tuple) else _items(part)
+
+
+def _holds(part: Any, contents: Any) -> bool:
+    if isinstance(part, _ARRAYS):
+        return part.shape != contents.shape or bool(
+            ((part == contents) | ((part != part) & (contents != contents))).all()
+        )
+    now = _contents(part)
+    if isinstance(part, CACHE):
+        return bool(now == contents)
+    return len(now) == len(contents) and all(map(is_, now, contents))
 
 
 def _places(found: list[Any]) -> tuple[list[Place], set[str]]:
@@ -290,17 +384,31 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 def _has_arrays(value: Any) -> bool:
     kind = type(value)
-    return kind is Tensor or kind is np.ndarray or (kind is tuple and any(map(_has_arrays, value)))
+    return kind in _ARRAYS or kind is CACHE or (kind is tuple and any(map(_has_arrays, value)))
 
 
-def _cloned(value: Any, clones: dict[int, Any], large: list[Any] | None) -> Any:
-    """A value with clones for its arrays. `large`, if given, takes those that are too large."""
+def _cache_over(cache: Any) -> Any:
+    """A new cache that clones the entries of this one, and adds none to it."""
+    cached = lru_cache(None, cache.cache_parameters()["typed"])
+
+    def result(*args: Any, **kwargs: Any) -> Any:
+        (this_call := cached(lambda *_, **__: None))(*args, **kwargs)
+        if table_of(this_call).keys() <= table_of(cache).keys():
+            return _cloned(cache(*args, **kwargs), {}, MOST_VALUES)
+        return cache.__wrapped__(*args, **kwargs)
+
+    return cached(result)
+
+
+def _cloned(value: Any, clones: dict[int, Any], most: float) -> Any:
+    """A value with clones for its caches, and for its arrays of at most this many values."""
     if not _has_arrays(value):
         return value
     if type(value) is tuple:
-        return tuple(_cloned(part, clones, large) for part in value)
-    if large is not None and math.prod(value.shape) > _MOST_VALUES:
-        large += [(value, value._version)] if type(value) is Tensor else []
+        return tuple(_cloned(part, clones, most) for part in value)
+    if type(value) is CACHE:
+        return _cache_over(value)
+    if math.prod(value.shape) > most:
         return value
     if id(value) not in clones:
         clones[id(value)] = value.clone() if type(value) is Tensor else value.copy()

@@ -207,6 +207,36 @@ def test_unusable_records_are_named(client, message):
         prepared(nn.Linear(5, 3), client)
 
 
+@pytest.mark.parametrize(
+    ("pooled", "lengths"),
+    [
+        (lambda x: x.unflatten(1, (-1, 8)).amax(2), (8, 72)),
+        (lambda x: x.unflatten(1, (-1, 40)).amax(2), (40, 120)),
+        (lambda x: F.avg_pool1d(x, 700), (800, 1500)),
+    ],
+)
+def test_a_model_may_need_a_multiple_or_a_long_record(net, pooled, lengths):
+    module = net(lambda m, x: m.a(pooled(x).mean(1, keepdim=True)), a=nn.Linear(1, 3))
+    task, records = prepared(module, ([torch.ones(n) for n in lengths], [0, 1]))
+    assert task.any_length and sums(task, records, [0, 1]).any()
+
+
+def test_a_model_that_reshapes_to_its_one_length_keeps_it(net):
+    module = net(lambda m, x: m.a(x.view(-1, 16)), a=nn.Linear(16, 3))
+    assert not prepared(module, Items(lambda _: (torch.ones(16), 0), 2))[0].any_length
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor])
+@pytest.mark.parametrize("rows", [[[], [1, 2], [3]], [[1, 2], [], [3]]])
+def test_a_list_of_tokens_may_be_empty(net, rows, form):
+    module = net(lambda m, x: m.a(m.table(x).sum(1)), table=nn.Embedding(9, 4), a=nn.Linear(4, 3))
+    task, records = prepared(module, (list(map(form, rows)), [0, 1, 2]))
+    losses = (label(module(torch.tensor([row]).long()), k) for k, row in enumerate(rows))
+    assert torch.allclose(
+        sums(task, records, range(3))[0], gradient(module, sum(losses)), atol=1e-5
+    )
+
+
 def test_a_pandas_series_is_read_by_position():
     pandas = pytest.importorskip("pandas")
     column = pandas.Series([5, 6, 7], index=[2, 0, 1])

@@ -1,6 +1,8 @@
 """No state of a model, loss or Dataset carries one record's values or draws to another."""
 
+import functools
 import random
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.data import Dataset
 
 import fedstas_dp
 from fedstas_dp.data.records import from_clients
+from fedstas_dp.data.state import Isolated
 
 KINDS = pytest.mark.parametrize("kind", ["auto", "reference"])
 GLOBAL_RNG = np.random.default_rng(0)
@@ -21,12 +24,14 @@ class Running(nn.Module):
     def __init__(self, place):
         super().__init__()
         self.register_buffer("buffer", torch.ones(()))
+        self.frozen = nn.Parameter(torch.ones(()), requires_grad=False)
         self.place, self.number, self.seen = place, 1.0, [1.0]
 
     def forward(self, outputs, targets):
         size = targets.detach().float().square().mean()
-        if self.place == "buffer":
-            scale = self.buffer.lerp_(size, 1e-4).clone()
+        if self.place in ("buffer", "frozen"):
+            with torch.no_grad():
+                scale = getattr(self, self.place).lerp_(size, 1e-4).clone()
         elif self.place == "attribute":
             scale = self.number = self.number + 1e-4 * size
         else:
@@ -36,7 +41,7 @@ class Running(nn.Module):
 
 
 @KINDS
-@pytest.mark.parametrize("place", ["buffer", "attribute", "list"])
+@pytest.mark.parametrize("place", ["buffer", "frozen", "attribute", "list"])
 def test_a_loss_starts_afresh_for_each_record(case_of, place, kind):
     case = case_of(nn.Linear(6, 1), (6,), Running(place))
     case.targets[5] = 1000
@@ -69,6 +74,83 @@ def test_a_models_attribute_does_not_reach_the_next_record(case_of, net, kind):
     backend, weights = case.backend(kind), case.weights(None)
     alone = sum(case.sums(backend, weights, [row], [1], 1.0) for row in range(20)[::-1])
     assert torch.allclose(case.sums(backend, weights, range(20), [20], 1.0), alone, atol=1e-5)
+
+
+@functools.lru_cache
+def bounded(size):
+    return torch.ones(size)
+
+
+@functools.cache
+def unbounded(size):
+    return np.ones(size, np.float32)
+
+
+class Masks:
+    @staticmethod
+    @functools.lru_cache
+    def static(size):
+        return torch.ones(size)
+
+
+def masks():
+    """Functions of a size, each of which gives the same ones at every call."""
+    pair, large = namedtuple("Pair", "mask")(torch.ones(9)), torch.ones(1 << 21)
+    normal = torch.distributions.Normal(torch.ones(9), 1)
+    frozen = nn.Parameter(torch.ones(9), requires_grad=False)
+    return [
+        *(bounded, lambda size: torch.from_numpy(unbounded(size)), lambda size: Masks.static(size)),
+        *(lambda size: pair.mask[:size], lambda size: large[:size], lambda size: normal.loc[:size]),
+        functools.partial(lambda mask, size: mask.data[:size], frozen),
+    ]
+
+
+@pytest.mark.parametrize("mask", masks())
+def test_a_mask_that_one_record_edits_is_whole_for_the_next(mask):
+    def masked(x):
+        (own := mask(len(x)))[x < 0] = 0
+        return x * own
+
+    isolated = Isolated(masked)
+    mask(3)  # A cache has an entry for 3, and none for 4.
+    for size in (3, 4):
+        record = torch.tensor([-1.0, 1, 1, 1])[:size].requires_grad_()
+        outputs = isolated(record)
+        assert isolated(torch.ones(size)).all() and mask(size).all()
+        assert torch.autograd.grad(outputs.sum(), record)[0].equal(record.clamp(min=0))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda old, x: setattr(old, "data", x),
+        lambda old, x: torch.maximum(old, x, out=old),
+        lambda old, x: nn.init.constant_(old, 2),
+        lambda old, x: nn.functional.threshold(old, 5, 2, inplace=True),
+        lambda old, x: old.numpy().fill(2),
+        lambda old, x: torch._foreach_copy_([old], [x]),
+        lambda old, x: nn.functional.batch_norm(x.expand(2, 3), old, x * 1, None, None, True, 1),
+    ],
+)
+def test_each_way_to_write_lasts_for_one_call(write):
+    old = nn.Parameter(torch.ones(3), requires_grad=False)
+    isolated = Isolated(lambda x: (write(old, x), old)[1])
+    assert isolated(torch.full((3,), 2.0)).eq(2).all() and old.eq(1).all()
+
+
+def test_a_write_to_a_new_tensor_is_made_in_place():
+    def doubled(x):
+        torch.from_numpy(array := np.ones(3)).mul_(2)
+        new = torch.FloatTensor(3)
+        return array.sum(), new.data_ptr() == new.copy_(x).data_ptr()
+
+    assert Isolated(doubled)(torch.ones(3)) == (6, True)
+
+
+def test_a_record_neither_adds_to_a_cache_nor_empties_it():
+    drawn = functools.lru_cache(1)(lambda size: torch.rand(size))
+    first, isolated = drawn(3), Isolated(lambda size: drawn(size))
+    assert not isolated(4).equal(isolated(4)) and isolated(3).equal(first)
 
 
 DRAWS = {

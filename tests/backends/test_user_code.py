@@ -430,6 +430,81 @@ def test_a_dataset_that_remembers_earlier_reads_is_refused():
         from_clients([Subset(Drawn(sometimes_mixed), range(100))])
 
 
+class Stored(Dataset):
+    def __init__(self, read, count=40):
+        self.read, self.count, self.store, self.top, self.loads = (
+            read,
+            count,
+            {},
+            0.0,
+            iter(range(999)),
+        )
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, row):
+        return self.read(self, row)
+
+
+def with_a_rare_id(data, row):
+    return X[row] + SEEN.setdefault(row == 17, len(SEEN)), data.store.setdefault(row, Y[row])
+
+
+def scaled(data, row):
+    data.top = max(data.top, float(X[row].max()))
+    return X[row] / data.top, 0
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda data, row: (X[row], data.store.setdefault(row % 2, len(data.store))),
+        with_a_rare_id,
+        scaled,
+    ],
+)
+def test_a_dataset_that_learns_from_its_reads_is_refused(read):
+    SEEN.clear()
+    dataset = Stored(read)
+    for _ in range(2):
+        with pytest.raises(DataError, match="depends on the records that were read before"):
+            from_clients([Subset(dataset, range(10)), Subset(dataset, range(10, 40))])
+
+
+@pytest.mark.parametrize("size", [1, 10, 40])
+def test_a_dataset_may_cache_and_its_cache_still_works(size):
+    def read(data, row):
+        if (shard := row // size) not in data.store:
+            next(data.loads), torch.rand(())
+            data.store[shard] = X[shard * size : (shard + 1) * size]
+        return data.store[shard][row % size], 0
+
+    records = from_clients([dataset := Stored(read)]).records.inputs
+    assert all(records.read(row % 40)[0].equal(X[row % 40]) for row in range(80))
+    assert next(dataset.loads) <= 2 * 40 // size + 7
+
+
+def test_no_record_is_read_in_place_of_another():
+    corrupt = set()
+    files = Stored(lambda _, row: (X[row] + 0 / (row not in corrupt), 0))
+
+    def retrying(_, row):
+        try:
+            return files[row]
+        except ZeroDivisionError:
+            return files[row + 1]
+
+    for read in (retrying, lambda data, row: data[row + 1] if row in corrupt else files[row]):
+        records = from_clients([Stored(read)]).records.inputs
+        corrupt.add(7)
+        assert records.read(7) is None and records.read(8)[0].equal(X[8])
+        with pytest.raises(DataError, match=r"record 7 .* reads another index"):
+            from_clients([Stored(read)])
+        corrupt.clear()
+    from_clients([Stored(lambda _, row: (files[2 * row][0] + files[2 * row + 1][0], 0), 20)])
+
+
 def sized(input_shape):
     return nn.Sequential(nn.AdaptiveAvgPool1d(1 + len(input_shape)))
 

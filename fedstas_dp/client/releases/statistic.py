@@ -26,7 +26,7 @@ class StatisticRelease(Release[StatisticRequest]):
         if (statistic := offered.get(self.request.channel)) is None:
             raise ValueError(f"this site has no release named {self.request.channel!r}")
         left, right = (*statistic_shape(statistic, self.task), 0)[:2]
-        contribution = Isolated(copied(statistic.contribution))
+        contribution = Isolated(copied(statistic.contribution), trained=False)
         values = left if statistic.bins else left + right
 
         def one_record(inputs: Tensor, target: Tensor) -> Tensor:

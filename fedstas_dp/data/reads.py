@@ -1,0 +1,138 @@
+"""Notices a Dataset whose item for one record depends on another record."""
+
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from fedstas_dp.data.generators import generators_among, seeded
+from fedstas_dp.data.reach import CONTAINERS, named, reached
+from fedstas_dp.data.state import Snapshot, changeable
+from fedstas_dp.errors import DataError
+
+REMEDY = (
+    "Draw from the global generator of torch, NumPy or Python, or from one that __init__ makes. "
+    "Those are seeded secretly for each read"
+)
+OWN_SEED = (
+    "it makes or seeds a random generator as it is read. Such draws can follow a record's "
+    f"position, so that removing one record changes all later ones. {REMEDY}"
+)
+_SECOND_RECORD = (
+    "it reads another index in its place, as in `return self[index + 1]`, so that the other record "
+    "would count more than once. Leave out the unreadable records when you make the Dataset"
+)
+_GROWTHS, _SPREAD = 3, 4
+
+
+class Reader:
+    """Reads a Dataset's items, with every generator seeded for that read alone."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.survey()
+
+    def survey(self) -> None:
+        """Find the generators and the Datasets that the source leads to now."""
+        found = list(reached(self.source, named))
+        self._generators = generators_among(found)
+        kinds = {type(value) for value in found if Dataset in type(value).__mro__}
+        bases = {base for kind in kinds for base in kind.__mro__}
+        self._kinds = [k for k in bases if isinstance(vars(k).get("__getitem__"), FunctionType)]
+
+    def item(self, index: int, rng: np.random.Generator, private: bool) -> Any:
+        """A private item is refused if it seeds a generator, or if it is another record's."""
+        with seeded(self._generators, rng) as watch, _detours(self._kinds) as detours:
+            item = self.source[index]
+        if private and (watch.seeded or detours):
+            raise DataError(_SECOND_RECORD if detours else OWN_SEED)
+        return item
+
+
+@contextmanager
+def _detours(kinds: list[Any]) -> Iterator[list[int]]:
+    """Lists each index that a Dataset is asked for while its read of another has given no item."""
+    thread, detours, unanswered = threading.get_ident(), list[int](), dict[Any, int]()
+
+    def watched(method: Any) -> Callable[..., Any]:
+        @wraps(method)
+        def read(data: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+            key, number = (id(data), id(method)), _number(index)
+            watching = number is not None and threading.get_ident() == thread
+            if watching and unanswered.setdefault(key, number) != number:
+                detours.append(number)
+            item = method(data, index, *args, **kwargs)
+            if watching and item is not None:
+                unanswered.pop(key, None)
+            return item
+
+        return read
+
+    with ExitStack() as stack:
+        for kind in kinds:
+            stack.callback(setattr, kind, "__getitem__", kind.__getitem__)
+            kind.__getitem__ = watched(kind.__getitem__)
+        yield detours
+
+
+def _number(index: Any) -> Any:
+    try:
+        return operator.index(index)
+    except TypeError:
+        return None
+
+
+class EarlierReads:
+    """Finds the items that would differ if their Dataset had read nothing before them.
+
+    Make it before the first read. Putting the state back after every read would hide the fault:
+    each record would then get the first id.
+    """
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self._sizes = list(map(len, sources))
+        same: dict[Any, Any] = {}  # One object for each variable, however many sources name it.
+        self._parts = [
+            [same.setdefault((id(p[0]), p[1]), p) if type(p) is tuple else p for p in parts]
+            for parts in map(changeable, sources)
+        ]
+        self._first = Snapshot([part for parts in self._parts for part in parts])
+        self._stores = [[p for p in parts if isinstance(p, CONTAINERS)] for parts in self._parts]
+        self._lengths: tuple[int, list[int]] = -1, []
+        self._growths, self._suspects = Counter[int](), set[tuple[int, int]]()
+
+    def note(self, holder: int, index: int) -> None:
+        """Call it after each read. The first few that add to a container will be repeated."""
+        stores, (last, before) = self._stores[holder], self._lengths
+        self._lengths = holder, (now := list(map(len, stores)))
+        if last == holder and now != before:
+            for k in np.flatnonzero(np.not_equal(now, before)):
+                self._growths[id(stores[k])] += 1
+                if self._growths[id(stores[k])] <= _GROWTHS:
+                    self._suspects.add((holder, index))
+
+    def dependent(self, is_same: Callable[[int, int], bool]) -> tuple[int, int] | None:
+        """A holder and an index whose item is not the same from the first state."""
+        changed = self._first.changed()
+        for holder, (parts, size) in enumerate(zip(self._parts, self._sizes, strict=True)):
+            if size and not changed.isdisjoint(own := set(map(id, parts))):
+                spread = np.linspace(0, size - 1, _SPREAD, dtype=int).tolist()
+                self._suspects.update((holder, index) for index in spread)
+                changed -= own
+        for place in sorted(self._suspects):
+            last = Snapshot(parts := self._parts[place[0]])
+            self._first.restore(parts)
+            try:
+                if not is_same(*place):
+                    self._first.restore()  # Or a second try would start from what this one left.
+                    return place
+            except Exception:  # The first state may hold a file that is closed by now.
+                last.restore()
+        return None
