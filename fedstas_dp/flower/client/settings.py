@@ -102,6 +102,7 @@ def site_settings(config: Config, names: Sequence[str]) -> dict[str, Any]:
     """The settings of a site that holds its share of this run's data, on this run's terms."""
     own = config.model_dump(mode="json", exclude_none=True, include={*SITE_SECTIONS} - {"data"})
     data = config.data.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+    data |= config.data.model_dump(include={"header"} & config.data.model_fields_set)
     data["name"] = config.data.name
     if config.data.nominal_shape()[0] is not None:
         data["clients"] = len(names)
