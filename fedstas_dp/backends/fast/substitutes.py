@@ -58,6 +58,14 @@ def _tanh(input: Tensor, **kwargs: Any) -> Tensor:
     return _Tanh.apply(input) if plain and input.numel() >= _LARGE else torch.tanh(input, **kwargs)
 
 
+def _avg_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A flattened result's gradient has another layout, which torch would convert to and back."""
+    pooled = functional.avg_pool2d(input, *args, **kwargs)
+    if pooled.requires_grad and input.dim() == 4 and input.stride(1) == 1:
+        pooled.register_hook(channels_last)
+    return pooled
+
+
 def suits_onednn(values: Tensor, matrix: Tensor) -> bool:
     """Whether a product is large enough to repay oneDNN's set-up."""
     plain = values.is_cpu and values.dtype == matrix.dtype == torch.float32 and matrix.dim() == 2
@@ -94,7 +102,7 @@ def fixed_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 Table = dict[Callable[..., Any], Callable[..., Any]]
 LAYOUTS: Table = {functional.conv2d: _conv2d, Tensor.view: _view}
 """Made of ordinary torch calls, so that vmap can run them."""
-BY_IMAGE: Table = {Tensor.tanh: _tanh, torch.tanh: _tanh}
+BY_IMAGE: Table = {Tensor.tanh: _tanh, torch.tanh: _tanh, functional.avg_pool2d: _avg_pool2d}
 """Kernels that treat each entry of the first axis alone."""
 _ALL = LAYOUTS | BY_IMAGE | {functional.linear: fixed_linear}
 
