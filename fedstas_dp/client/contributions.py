@@ -8,7 +8,7 @@ since an error would show that the secret draw held it.
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fedstas_dp.backends import Backend
-from fedstas_dp.data.lazy import by_batch
+from fedstas_dp.data.lazy import LazyRecords, by_batch
 from fedstas_dp.terminal import progress
 from privacy import Streams
 from privacy.core.schema import Ints
@@ -94,6 +94,18 @@ def vectors(
             for client, ours, theirs in zip(clients, *sides, strict=True):
                 total[client].addmm_(ours.T, theirs)
         return total.flatten(1)
+
+    return sums
+
+
+def of_labels(contribution: Contribution) -> Contribution:
+    """The same contribution, faster, if its function takes only one label from each record."""
+
+    def sums(batch: Batch, clip: float | None) -> Tensor:
+        if isinstance(batch.inputs, LazyRecords) and batch.inputs.in_memory and len(batch.rows):
+            labels = batch.inputs[batch.rows].labels()
+            batch = replace(batch, inputs=labels, targets=labels, rows=np.arange(len(labels)))
+        return contribution(batch, clip)
 
     return sums
 

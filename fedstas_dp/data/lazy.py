@@ -137,6 +137,11 @@ class LazyRecords:
         records: Any = (self.read(row, secret=False) for row in range(len(self)))
         return torch.stack([target for _, target in records])
 
+    def labels(self) -> Tensor:
+        """The targets of records that are `in_memory` and have one each. No input is read."""
+        given = (self.sources[source].targets[index] for source, index in self.places.tolist())
+        return torch.tensor([as_tensor(y, "it").item() for y in given], dtype=self.like[1].dtype)
+
 
 def scanned(
     sources: Mapping[str, Any], private: bool = True

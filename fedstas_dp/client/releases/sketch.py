@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedstas_dp.client.contributions import gradients, vectors
+from fedstas_dp.client.contributions import gradients, of_labels, vectors
 from fedstas_dp.client.releases.base import Release, Values
 from fedstas_dp.client.sums import Sums
 from fedstas_dp.protocol.requests import MAX_SKETCH_WIDTH, SketchRequest
@@ -25,6 +25,8 @@ class SketchRelease(Release[SketchRequest]):
             self.width = min(task.outputs, MAX_SKETCH_WIDTH)
             self._guess = task.first_guess(self.weights) if self.request.round == 1 else None
             self.contribution = vectors(self._at_outputs, self.width, working=task.outputs)
+            if self._guess is not None:
+                self.contribution = of_labels(self.contribution)
 
     def reply(self, sums: Sums) -> Values:
         total, divisors = sums.next(self.contribution)
