@@ -57,6 +57,7 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 
 def main(arguments: argparse.Namespace) -> int:
     from fedstas_dp.config.data import DataConfig
+    from fedstas_dp.data.cells import in_order
     from fedstas_dp.data.raw_table import table_files
     from fedstas_dp.data.table_file import column_key, column_roles, read_header, stem
     from fedstas_dp.terminal import tell
@@ -74,6 +75,8 @@ def main(arguments: argparse.Namespace) -> int:
         if columns.pop(column_key(name), None) is None:
             raise ConfigError(f"{key}: {name!r} is named twice, or is not among {header}")
     given["numeric_columns"] = list(columns.values())
+    if arguments.file.is_dir():  # Any one file's spelling or order would show that it is there.
+        given["numeric_columns"] = in_order(key.replace(" ", "_") for key in columns)
 
     out = arguments.out or Path(f"{stem(arguments.file.absolute())}.toml")
     lines = [_TEMPLATE.format(unit="person" if "person_column" in given else "record")]

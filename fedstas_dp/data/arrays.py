@@ -11,7 +11,16 @@ import numpy as np
 
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data.dataset import Arrays, Dataset
-from fedstas_dp.data.identity import Split, check_spellings, hashes, mix, numbered, split_note
+from fedstas_dp.data.identity import (
+    Split,
+    check_spellings,
+    hashes,
+    id_hashes,
+    mix,
+    numbered,
+    split_note,
+)
+from fedstas_dp.data.overlap import CONTENT, Marks, check_not_copied
 from fedstas_dp.errors import DataError
 
 
@@ -75,14 +84,14 @@ def read_splits(
 def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Dataset:
     found = read_archive(path)
     id_arrays = [name.lower() for name in (config.person_column, config.id_column) if name]
-    (x, y), test = read_splits(found, path, id_arrays)
+    (x, y), test = read_splits(found, path, [*id_arrays, *(f"{n}_test" for n in id_arrays)])
     x = as_inputs(x, config.token_ids, path)
     test = (as_inputs(test[0], config.token_ids, path), test[1]) if test else None
     if id_arrays:
         ids = _ids(found.get(id_arrays[0]), len(y), f"{path}: {id_arrays[0]!r}")
         if unit == "person":
-            check_spellings(dict.fromkeys(ids))
-        identities = hashes(value.encode() for value in ids)
+            check_spellings(dict.fromkeys(ids), merged=True)
+        identities = id_hashes(ids)
     else:
         identities = array_identities(x, y, unit)
     if config.public_fraction and test:
@@ -92,10 +101,30 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
     if config.public_fraction or config.validation_fraction:
         if config.id_column:
             ids = _ids(found.get(id_arrays[-1]), len(y), f"{path}: {id_arrays[-1]!r}")
-            keys = mix(keys, hashes(value.encode() for value in ids))
+            keys = mix(keys, id_hashes(ids))
         else:
             keys = mix(mix(keys, array_identities(x, y)), _label_hashes(y))
     chosen, rest = split(identities, config, "public_fraction", keys)
+
+    protected: Marks = {CONTENT: _contents(x, y)[rest]}
+    published: Marks = {CONTENT: _contents(*test)} if test else {}
+    kind, name = (
+        ("person", config.person_column) if unit == "person" else ("row id", config.id_column)
+    )
+    if name := (name or "").lower():
+        protected[kind] = id_hashes(_ids(found.get(name), len(y), f"{path}: {name!r}"))[rest]
+    if test and name and (unit == "person" or f"{name}_test" in found):
+        where = f"{path}: x_test is public, so its ids are checked, and '{name}_test'"
+        published[kind] = id_hashes(
+            filter(None, _ids(found.get(f"{name}_test"), len(test[1]), where))
+        )
+        if unit == "person" and np.isin(published[kind], identities).any():
+            raise DataError(
+                f"{path}: some persons are in both {name!r} and '{name}_test'. The test arrays are "
+                "public, so they cannot be protected. Keep each person in one of the two"
+            )
+    if test:
+        check_not_copied(protected[CONTENT], published[CONTENT], f"{path}: x_test")
     if config.public_fraction:
         test = x[chosen], y[chosen]
         use = "give the evaluation data and any undeclared label set"
@@ -128,13 +157,20 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
         row_keys=keys[rest],
         public_keys=keys[chosen],
         persons=np.unique(identities[rest], return_inverse=True)[1] if unit == "person" else None,
+        protected=protected,
+        published=[published],
     )
+
+
+def _contents(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return mix(row_hashes(x), _label_hashes(y))
 
 
 def _label_hashes(y: np.ndarray) -> np.ndarray:
     """Hashes that owe nothing to the array's type, such as the length of its longest string."""
     if y.dtype.kind in "biuf":
-        return row_hashes(y.astype(np.float32))
+        with np.errstate(over="ignore"):
+            return row_hashes(y.astype(np.float32))
     return hashes(ascii(label).encode() for label in y.astype(str).tolist())
 
 

@@ -1,13 +1,14 @@
 """The clients of a table. Their list never depends on a private row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedstas_dp.config.data import POOLED, DataConfig, Unit
 from fedstas_dp.data import cells, log
+from fedstas_dp.data.identity import whole_number
 from fedstas_dp.data.public import ClientList
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.table_file import column_key
@@ -30,8 +31,14 @@ def by_column(
 ) -> Clients:
     """Clients from `client_column`. They are the declared ones, or else those of public rows."""
     column = config.client_column or ""
+    if unit == "client" and not config.client_names:
+        raise DataError(
+            "with unit = 'client', no protected client may have public rows, so those cannot give "
+            "the list of clients. List the clients in data.client_names"
+        )
     names = _declared(config) or _in_public_rows(public, column)
-    owners = cells.codes(private, column, names)
+    values, places = cells.distinct(private, column)
+    owners = _matched(values, names, cells.markers(private))[places]
     absent = "is missing, and every row needs a client. If it is a name, change data.missing"
     private.refuse(owners == cells.MISSING, column, absent)
     return _with_unlisted(names, owners, unit, "declared" if config.client_names else "public rows")
@@ -49,11 +56,23 @@ def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit)
     if count > 1:
         raise DataError(f"data.path has {count} files for the client {name!r}; keep one")
     names = _declared(config) or cells.in_order(files)
-    owners = cells.match(files, names)[private.files()]
+    owners = _matched(files, names)[private.files()]
     if config.client_names:
         return _with_unlisted(names, owners, unit, "declared")
     note = "The list of clients, from the names of their files, is public."
     return Clients(tuple(names), owners, "file names", note)
+
+
+def _matched(values: list[str], names: list[str], absent: Iterable[str] = ()) -> np.ndarray:
+    """Like `cells.match`, but a whole number that is not on the list is tried as its digits."""
+    found = cells.match(values, names, absent)
+    digits = cells.match(list(map(_digits, values)), names)
+    return np.where(found == cells.UNKNOWN, digits, found)
+
+
+def _digits(name: str) -> str:
+    """`7.0000` and `1e+05` are numbers, but `1e5` may be a name."""
+    return name if name.isalnum() else whole_number(name) or name
 
 
 def _declared(config: DataConfig) -> list[str]:
@@ -71,7 +90,7 @@ def _in_public_rows(tables: Sequence[RawTable], column: str) -> list[str]:
         values, places = cells.distinct(table, column)
         counts: Counter[str] = Counter()
         for value, count in zip(values, np.bincount(places).tolist(), strict=True):
-            counts[value] += count
+            counts[_digits(value)] += count
         rarest_first = sorted(counts, key=lambda value: (-counts[value], value), reverse=True)
         spellings = {value.casefold(): value for value in rarest_first}
         if keys := spellings.keys() - {POOLED, *cells.markers(table)}:

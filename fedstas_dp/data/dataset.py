@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedstas_dp.data.overlap import Marks
 from fedstas_dp.data.public import ClientList
 
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -33,6 +34,8 @@ class Dataset:
         client_list: Where `names` came from.
         private_files: The files of a table or of images that hold private rows.
         public_files: The files that the user named as public.
+        protected: The marks of the private rows and of their units.
+        published: The marks of each set of rows that the user named as public.
     """
 
     inputs: Callable[[np.ndarray], np.ndarray]
@@ -50,3 +53,5 @@ class Dataset:
     client_list: ClientList = "simulated"
     private_files: Sequence[Path] = ()
     public_files: Sequence[Path] = ()
+    protected: Marks = field(default_factory=dict)
+    published: Sequence[Marks] = ()

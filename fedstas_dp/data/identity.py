@@ -13,6 +13,7 @@ Rows with the same identity go to the same place, so a collision of hashes costs
 ledgers rely on these hashes, and a change to one would make protected rows public.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -24,6 +25,9 @@ from fedstas_dp.data import log
 from fedstas_dp.errors import DataError
 
 RESPELL = "Spell each person's id one way, and different persons' ids differently"
+_NUMBER = re.compile(r"([-+]?)(?=[.,]?\d)(\d*)(?:[.,](\d*))?(?:e([-+]\d{1,3}|\d\d?))?", re.ASCII)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u2019]\d{3})+")
+_EXPORTED = re.compile(r"-?(0|[1-9]\d*)([.,]0*)?|-?\d([.,]\d+)?[eE]\+?\d\d?\d?")
 
 
 class Split(Protocol):
@@ -119,29 +123,75 @@ def split_among(allowed: np.ndarray) -> Split:
 def split_note(config: DataConfig, key: str, use: str) -> str:
     """What the report says about the rows that `split` gives up."""
     what = "person" if config.person_column else "row"
-    return (
+    note = (
         f"data.{key}: each {what} was taken as public with probability {getattr(config, key):g}, "
         f"by the public seed. Those rows have no protection. They {use}, and are not trained on."
     )
+    if not (config.person_column or config.id_column):
+        note += (
+            " Exact copies of a row are chosen one by one, so if a private row has a public copy, "
+            "its content is known, and the number of public copies hints at how many there are."
+        )
+    return note
 
 
 def plain_id(spelling: str) -> str:
-    """An id without the differences that may be slips: letter case and leading zeros."""
-    return spelling.casefold().lstrip("0")
+    """What all spellings of an id have in common. That of a number is its exact value."""
+    text = spelling.casefold()
+    if text.isdigit():
+        return text.lstrip("0") or "0"
+    if _GROUPED.fullmatch(text) and not re.fullmatch(r"\d+[.,]000", text):
+        return re.sub(r"\D", "", text)
+    if number := _NUMBER.fullmatch(text):
+        sign, whole, decimals, exponent = number.groups("")
+        digits, power = (whole + decimals).lstrip("0"), int(exponent or 0)
+        if significant := digits.rstrip("0"):
+            power += len(digits) - len(significant) - len(decimals)
+            return sign.strip("+") + significant + (f"e{power}" if power < 0 else "0" * power)
+        if not power:  # `0e12` and `0e34` are codes.
+            return "0"
+    return text.lstrip("0")
 
 
-def twins(ids: Iterable[str]) -> Iterator[tuple[int, str, str]]:
-    """Each id that respells an earlier one, as 7.0 does 7: its place, and the two spellings."""
+def whole_number(spelling: str) -> str | None:
+    """The digits of a whole number as programs write one: 7, 7.0000 or 7e+00.
+
+    Not so `007` and `12E4`, which may be codes, nor `7.000`, which may be seven thousand.
+    """
+    if spelling.isdigit() and spelling[0] != "0":
+        return spelling
+    if not _EXPORTED.fullmatch(spelling) or _GROUPED.fullmatch(spelling):
+        return None
+    return None if "e" in (digits := plain_id(spelling)) else digits
+
+
+def id_hashes(ids: Iterable[str]) -> np.ndarray:
+    return hashes(plain_id(value).encode(errors="backslashreplace") for value in ids)
+
+
+def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, str, str]]:
+    """Each id that may or may not respell another: its place, and the two spellings.
+
+    `merged` says that the ids are matched by `id_hashes`. Where they are all whole numbers, two
+    spellings of one value then leave no doubt. Among other ids, `1.1` and `1.10` may well differ.
+    """
+    if merged and all(map(whole_number, ids)):
+        return
     first: dict[str, str] = {}
     for place, value in enumerate(ids):
-        if (twin := first.setdefault(plain_id(value).removesuffix(".0"), value)) != value:
+        if (twin := first.setdefault(plain_id(value), value)) != value:
             yield place, twin, value
+    for place, value in enumerate(ids):
+        if value[-4:] in (".000", ",000") and _GROUPED.fullmatch(value):
+            twin = first.get(re.sub(r"\D", "", value), value)
+            if twin.isdigit():
+                yield place, twin, value
 
 
-def check_spellings(ids: Collection[str]) -> None:
+def check_spellings(ids: Collection[str], *, merged: bool = False) -> None:
     """Refuse person ids that might make two units of one person."""
     for value in ("", "nan", "None"):  # A missing value, once it has been made a string.
         if value in ids:
             raise DataError(f"a person id is missing ({value!r}), and every row needs one")
-    for _, twin, value in twins(ids):
+    for _, twin, value in twins(ids, merged=merged):
         raise DataError(f"the ids {twin!r} and {value!r} may or may not be one person. {RESPELL}")

@@ -13,7 +13,7 @@ from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, hashes, mix, numbered, split_note
-from fedstas_dp.data.links import check_read_once
+from fedstas_dp.data.overlap import check_not_copied, check_read_once
 from fedstas_dp.errors import DataError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -70,7 +70,9 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     if test_folder:
         if config.public_fraction:
             raise DataError(f"data.public_fraction is not needed: {test_folder} is the test set")
-        test = _read(test_files, size)[:2]
+        test_images, test_targets, test_contents = _read(test_files, size)
+        check_not_copied(contents, test_contents, str(test_folder))
+        test = test_images, test_targets
         notes.append("The test images are taken as public.")
     elif config.public_fraction:
         test = images[chosen], targets[chosen]

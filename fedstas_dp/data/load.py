@@ -136,7 +136,8 @@ def deal(
         keys = np.append(dataset.public_keys, dataset.row_keys[held])
         given_up = np.sort(numbered(keys, keys))
         settings = placing_settings(config, seed, public.simulated)
-        placement = Placement(settings, given_up, dataset.private_files, dataset.public_files)
+        files = dataset.private_files, dataset.public_files
+        placement = Placement(settings, given_up, *files, dataset.protected, dataset.published)
     return FederatedData(records, public, placement, sites_per_person, unit, config)
 
 

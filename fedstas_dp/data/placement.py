@@ -1,13 +1,14 @@
 """What a shared ledger needs to know about how a user's data was split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data.overlap import Marks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,12 +20,16 @@ class Placement:
         public: The numbered keys of the rows that were taken as public, in ascending order.
         private_files: The files of a table or of images that hold private rows.
         public_files: The files that the user named as public.
+        protected: The marks of the private rows and of their units.
+        published: The marks of each set of rows that the user named as public.
     """
 
     settings: dict[str, Any]
     public: np.ndarray
     private_files: Sequence[Path] = ()
     public_files: Sequence[Path] = ()
+    protected: Marks = field(default_factory=dict)
+    published: Sequence[Marks] = ()
 
 
 def placing_settings(config: DataConfig, seed: int, simulated: bool) -> dict[str, Any]:

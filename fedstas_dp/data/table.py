@@ -8,11 +8,11 @@ import numpy as np
 
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.config.table_paths import is_client_folder
-from fedstas_dp.data import client_list, table_identity
+from fedstas_dp.data import cells, client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
-from fedstas_dp.data.identity import Split, mix, split_note
-from fedstas_dp.data.links import check_read_once
+from fedstas_dp.data.identity import Split, id_hashes, mix, split_note
+from fedstas_dp.data.overlap import CONTENT, KnownRows, Marks, check_not_copied, check_read_once
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
 from fedstas_dp.data.table_file import NAMING_ROLES, column_key, column_roles, stem
@@ -42,8 +42,11 @@ def read_table(
         if not len(table):
             raise DataError(f"data.{key}: {given[key]} has no rows")
     public, test = tables.get("public_path"), tables.get("test_path")
+    private_files = [origin.path for origin in whole.origins] if frame is None else []
     for beside in [table.origins for table in tables.values()] or [()]:
-        check_read_once(origin.path for origin in (*whole.origins, *beside))
+        check_read_once([*private_files, *(origin.path for origin in beside)])
+    contents = table_identity.row_contents(whole)
+    _check_files_differ(whole, contents)
 
     files = [stem(origin.path) for origin in whole.origins] if is_client_folder(path) else None
     own_clients = config.client_column is not None or (files and not config.partition_keys())
@@ -52,16 +55,16 @@ def read_table(
     if id_column := config.person_column or config.id_column:
         identities = table_identity.by_column(whole, id_column, one_spelling=unit == "person")
         for key, table in tables.items():
-            _check_apart(whole, identities, table, key, id_column, unit)
+            _check_apart(whole, table, key, id_column, "person" if unit == "person" else None)
     else:
         apart = bool(own_clients) or unit != "client"
-        identities = table_identity.by_content(whole, files, number_copies=apart)
+        identities = table_identity.by_content(whole, contents, files, number_copies=apart)
     keys = identities
     if config.person_column and (config.public_fraction or config.validation_fraction):
         if config.id_column:
             keys = mix(keys, table_identity.by_column(whole, config.id_column, may_be_missing=True))
         else:
-            keys = mix(keys, table_identity.by_content(whole, files))
+            keys = mix(keys, table_identity.by_content(whole, contents, files))
     chosen, rest = split(identities, config, "public_fraction", keys)
     private, identities = whole.select(rest), identities[rest]
 
@@ -90,6 +93,22 @@ def read_table(
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
 
+    protected: Marks = {CONTENT: contents[rest]}
+    if unit == "person":
+        protected["person"] = identities
+    elif unit == "client" and clients:
+        holding = np.unique(clients.owners[clients.owners >= 0])
+        protected["client"] = id_hashes(clients.names)[holding]
+        if column := config.client_column:
+            listed = private.select(np.flatnonzero(clients.owners >= 0))
+            for key, table in tables.items():
+                _check_apart(listed, table, key, column, "client")
+    elif config.id_column:
+        protected["row id"] = table_identity.named_in(private, config.id_column)
+    published = [
+        _published(config, key, table, private, protected) for key, table in tables.items()
+    ]
+
     if frame is None and path.is_dir():  # Any one file's spelling would show that it is there.
         spelled = {key: name for table in tables.values() for key, name in table.names.items()}
         columns = [spelled.get(key, key.replace(" ", "_")) for key in map(column_key, columns)]
@@ -111,7 +130,9 @@ def read_table(
         names=clients.names if clients else (),
         owners=clients.owners if clients else None,
         client_list=clients.source if clients else "simulated",
-        private_files=[origin.path for origin in whole.origins] if frame is None else (),
+        private_files=private_files,
+        protected=protected,
+        published=published,
         public_files=[origin.path for table in tables.values() for origin in table.origins],
     )
 
@@ -134,20 +155,69 @@ def read_rows(config: DataConfig, path: Path, *apart: Path, frame: Any = None) -
     return read_raw_table(files, config, [config.label_column or ""], unused=unused, frame=frame)
 
 
-def _check_apart(
-    private: RawTable, identities: np.ndarray, public: RawTable, key: str, column: str, unit: Unit
-) -> None:
-    """Look for ids that are in a public file as well as among the private rows."""
-    if column_key(column) not in public.names:
-        if unit == "person":
+def _published(
+    config: DataConfig, key: str, public: RawTable, private: RawTable, protected: Marks
+) -> Marks:
+    """The marks of a public table, of the kinds in `protected`. It may not copy private rows."""
+    marks = {CONTENT: table_identity.row_contents(public)}
+    columns = {
+        "person": config.person_column,
+        "client": config.client_column,
+        "row id": config.id_column,
+    }
+    for kind in protected.keys() - {CONTENT}:
+        if column := columns[kind]:
+            marks[kind] = table_identity.named_in(public, column)
+            continue
+        marks[kind] = id_hashes(cells.canonical(stem(origin.path)) for origin in public.origins)
+        for k in np.flatnonzero(np.isin(marks[kind], protected[kind])):
             raise DataError(
-                f"data.{key} has no column {column!r}, so a protected person's rows could be "
-                "public there unnoticed. Add the column, and leave it empty only for people who "
-                "cannot be in the private data"
+                f"data.{key}: {public.origins[k].path} is public, but is named for a client of "
+                "data.path, which then cannot be protected. Keep each client in one of the two"
             )
+    ours, theirs = protected[CONTENT], marks[CONTENT]
+    if public.names.keys() != private.names.keys():
+        common = public.names.keys() & private.names.keys()
+        ours, theirs = (table_identity.row_contents(table, common) for table in (private, public))
+    check_not_copied(ours, theirs, f"data.{key}")
+    return marks
+
+
+def _check_files_differ(table: RawTable, contents: np.ndarray) -> None:
+    """Refuse a file that repeats another, or that was mostly taken from the largest."""
+    if len(table.origins) < 2:
         return
-    shared = np.isin(identities, table_identity.by_column(public, column, may_be_missing=True))
-    if unit == "person":
-        reason = f"is also in data.{key}, which is public, so this person cannot be protected"
-        private.refuse(shared, column, f"{reason}. Keep each person in one of the two")
+    parts = np.split(contents, np.searchsorted(table.rows, table.starts[1:]))
+    largest = int(np.argmax(list(map(len, parts))))
+    known = KnownRows(parts[largest])
+    first: dict[tuple[int, Path | None], int] = {}
+    for k, part in enumerate(parts):
+        path = table.origins[k].path
+        # Files of a few distinct rows can be equal by chance, so they also need the same name.
+        name = None if len(np.unique(part)) >= 20 else path.parent / stem(path)
+        other = first.setdefault((int(mix(part, "file").sum()), name), k) if len(part) else k
+        if other == k != largest and known.hold_most_of(part):
+            other = largest
+        if other != k:
+            raise DataError(
+                f"{path} repeats the rows of {table.origins[other].path}, so each would count "
+                "twice, and have less protection. Keep each row in one file"
+            )
+
+
+def _check_apart(
+    private: RawTable, public: RawTable, key: str, column: str, unit: str | None
+) -> None:
+    """Look for ids in both a public file and the private rows. Refuse those that name a `unit`."""
+    if unit and column_key(column) not in public.names:
+        raise DataError(
+            f"data.{key} has no column {column!r}, so a protected {unit}'s rows could be public "
+            f"there unnoticed. Add the column, and leave it empty only for {unit}s who cannot be "
+            "in the private data"
+        )
+    identities = table_identity.by_column(private, column, may_be_missing=True)
+    shared = np.isin(identities, table_identity.named_in(public, column))
+    if unit:
+        reason = f"is also in data.{key}, which is public, so this {unit} cannot be protected"
+        private.refuse(shared, column, f"{reason}. Keep each {unit} in one of the two")
     private.warn(shared, column, f"are also in data.{key}, whose rows have no protection")

@@ -5,27 +5,35 @@ matter. Dropped columns and the label count like any other. A cell's hash depend
 alone, and on no setting.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedstas_dp.config.data import TableFormat
 from fedstas_dp.data import cells
-from fedstas_dp.data.identity import RESPELL, hashes, mix, numbered, plain_id, twins
+from fedstas_dp.data.identity import RESPELL, hashes, id_hashes, mix, numbered, twins
 from fedstas_dp.data.raw_table import RawTable
+from fedstas_dp.data.table_file import column_key
 
 _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
 _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 
 
-def by_content(
-    table: RawTable, files: list[str] | None, *, number_copies: bool = True
-) -> np.ndarray:
-    """Identities from content. `files` names the client of each file, where files are clients."""
+def row_contents(table: RawTable, keys: Iterable[str] | None = None) -> np.ndarray:
+    """A hash of each row's cells, in all columns or in those with these keys."""
     contents = np.zeros(len(table), np.uint64)
-    for key in table.names:
+    for key in table.names if keys is None else keys:
         values = _cell_hashes(table.text(key))
         contents += np.where(values, mix(values, key), 0)
+    return contents
+
+
+def by_content(
+    table: RawTable, contents: np.ndarray, files: list[str] | None, *, number_copies: bool = True
+) -> np.ndarray:
+    """Identities from content. `files` names the client of each file, where files are clients."""
     groups = np.zeros(len(table), np.int64)
     if files:
         groups = table.files()
@@ -50,20 +58,26 @@ def by_content(
 def by_column(
     table: RawTable, name: str, *, one_spelling: bool = False, may_be_missing: bool = False
 ) -> np.ndarray:
-    """Identities from a column of ids. Letter case and leading zeros do not count.
+    """Identities from a column of ids. Letter case and a number's notation do not count.
 
-    With `one_spelling`, ids that differ only in those are refused. They might be one person or
-    two, and the wrong choice would break the bound on a person.
+    With `one_spelling`, ids that might be one person or two are refused, since the wrong choice
+    would break the bound on a person.
     """
     spellings, places = cells.distinct(table, name)
     if not may_be_missing:
         missing = cells.match(spellings, (), cells.markers(table)) == cells.MISSING
         table.refuse(missing[places], name, "is missing, and every row needs an id")
-    keys = hashes(plain_id(value).encode() for value in spellings)
     if one_spelling:
         for k, twin, _ in twins(spellings):
             table.refuse(places == k, name, f"may or may not be the person {twin!r}. {RESPELL}")
-    return keys[places]
+    return id_hashes(spellings)[places]
+
+
+def named_in(table: RawTable, name: str) -> np.ndarray:
+    """The identities that a column holds, if the table has it. An empty cell names nobody."""
+    spellings = cells.distinct(table, name)[0] if column_key(name) in table.names else []
+    absent = cells.markers(table)
+    return id_hashes(value for value in spellings if value.casefold() not in absent)
 
 
 def _cell_hashes(text: pa.Array) -> np.ndarray:

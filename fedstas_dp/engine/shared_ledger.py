@@ -6,8 +6,8 @@ edit, a new copy or a new id can move one of a user's rows, and whether it did i
 on a user's data take turns, and before each one every client takes the largest spend.
 
 An edit could also make a protected row public. The first run's public rows are therefore stored,
-and no later run takes any other row as public. Nor may it name a file as public that an earlier run
-protected: `LEDGER.protected` holds hashes of those files' paths and contents.
+and no later run takes any other row as public. Nor may it name anything as public that an earlier
+run protected: `LEDGER.protected` holds hashes of those files, rows and units.
 """
 
 import hashlib
@@ -23,10 +23,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
+from fedstas_dp.data.overlap import CONTENT, KnownRows, Marks
 from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
@@ -141,7 +144,7 @@ def open_shared(
     else:
         total = old.terms.budget
     records, placed = placement(config, data), _placed(config, data)
-    protected = _protected_files(path, old, placed) if placed else None
+    protected = _protected(path, old, placed) if placed else None
     if old is not None:
         theirs = old.terms.scope
         # A charge covers `sites_per_person` clients, so charges for another number do not add up.
@@ -158,7 +161,7 @@ def open_shared(
     if plan is not None:
         _check_affordable(ledger, plan, levelled=not data.public.benchmark)
     if protected and not dry_run:
-        write_whole(Path(f"{path}.protected"), "\n".join(sorted(protected)).encode(), 0o600)
+        write_whole(Path(f"{path}.protected"), save(protected), 0o600)
         sync_folder(path.parent)
     if not (data.public.benchmark or dry_run or _had_last_turn(begun, ledger)):
         _level(ledger)
@@ -173,29 +176,47 @@ def check_charged(path: Path, folders: Sequence[Path]) -> None:
     _check_holds(shared, runs, path, "this sweep has made, so going on")
 
 
-def _protected_files(path: Path, old: Ledger | None, placed: Placement) -> set[str]:
-    """The marks of the files that this run or an earlier one protects. None may be public now."""
-    stored = Path(f"{path}.protected")
-    earlier = (
-        set(stored.read_text().split())
-        if old is not None and old.charges and stored.exists()
-        else set()
-    )
-    public = {mark: file for file in placed.public_files for mark in _marks(file)}
-    if both := earlier & public.keys():
+def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
+    """The marks of what this run or an earlier one protects. None of it may be public now."""
+    stored, nothing = Path(f"{path}.protected"), np.zeros(0, np.uint64)
+    try:
+        marks = load_file(stored) if old is not None and old.charges and stored.exists() else {}
+    except SafetensorError:
+        raise LedgerError(f"{stored} is damaged. Restore it") from None
+    advice = "the total would no longer cover it. Take public or test data from elsewhere"
+    files = {mark: file for file in placed.public_files for mark in _marks(file)}
+    if both := files.keys() & marks.get("file", nothing).tolist():
         raise LedgerError(
-            f"{min(public[mark] for mark in both)} is named as public, but an earlier run on "
-            f"{path} protected that file or a copy of it, and the total would no longer cover its "
-            "rows. Take public or test data from elsewhere"
+            f"{min(files[mark] for mark in both)} is named as public, but an earlier run on "
+            f"{path} protected that file or a copy of it, and {advice}"
         )
-    return earlier | ({mark for file in placed.private_files for mark in _marks(file)} - {*public})
+    public = [*placed.published, {"file": np.fromiter(files, np.uint64)}]
+    for kind, found in (pair for each in placed.published for pair in reversed(each.items())):
+        earlier = marks.get(kind, nothing)
+        if (
+            KnownRows(earlier).hold_most_of(found)
+            if kind == CONTENT
+            else np.isin(found, earlier).any()
+        ):
+            what = "rows" if kind == CONTENT else f"a {kind}"
+            raise LedgerError(
+                f"the public or test data holds {what} that an earlier run on {path} protected, "
+                f"as the folds of a cross-validation do, and {advice}"
+            )
+    own = np.fromiter((mark for file in placed.private_files for mark in _marks(file)), np.uint64)
+    for kind, found in (placed.protected | {"file": own}).items():
+        found = found[~np.isin(found, np.concatenate([each.get(kind, nothing) for each in public]))]
+        earlier = marks.get(kind, nothing)
+        found = found[~np.isin(found, earlier)]  # `KnownRows` counts the copies within one run.
+        marks[kind] = np.sort(np.append(earlier, found if kind == CONTENT else np.unique(found)))
+    return marks
 
 
-def _marks(file: Path) -> Iterator[str]:
+def _marks(file: Path) -> Iterator[int]:
     """A file is known by its path after an edit, and by its content after a move."""
-    yield hashlib.sha256(bytes(file.resolve())).hexdigest()
+    yield int.from_bytes(hashlib.sha256(bytes(file.resolve())).digest()[:8])
     with suppress(FileNotFoundError), file.open("rb") as content:  # It may go once it is loaded.
-        yield hashlib.file_digest(content, "sha256").hexdigest()
+        yield int.from_bytes(hashlib.file_digest(content, "sha256").digest()[:8])
 
 
 def _had_last_turn(run: Ledger | None, shared: Ledger) -> bool:

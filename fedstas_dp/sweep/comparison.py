@@ -6,6 +6,7 @@ import math
 import os
 import re
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from fedstas_dp.sweep.grid import describe, text
 from fedstas_dp.sweep.index import Entry, Index, is_finished
 from fedstas_dp.sweep.rows import Row, Rows
 from privacy import Budget
+from privacy.core.entries import Terms
 
 _NOT_SCORES = {"round", "epsilon", "seconds", "eligible", "drawn", "rate"}
 _LOWER_IS_BETTER = re.compile(r"loss|error|brier|perplexity|(^|[\W_])(r?mse|mae|ece|nll)($|[\W_])")
@@ -128,5 +130,18 @@ def _row(cell: Entry, runs: dict[int, _Run], metric: str, lower_is_better: bool)
         lower_is_better=lower_is_better,
         stopped=sum(run.stopped for run in runs.values()),
         unfinished=len(cell.seeds) - len(runs),
-        paid=cell.settings.get("budget.ledger") is not None,
+        ledger=cell.settings.get("budget.ledger"),
+        total=_total(cell.settings),
     )
+
+
+def _total(settings: dict[str, Any]) -> Budget | None:
+    """The shared ledger's total. Only the run that starts a ledger has to state it."""
+    if not (path := settings.get("budget.ledger")):
+        return None
+    if epsilon := settings.get("budget.total_epsilon"):
+        delta = settings.get("budget.total_delta") or settings["budget.delta"]
+        return Budget(epsilon=epsilon, delta=delta)
+    with suppress(OSError, ValueError), Path(path).open("rb") as file:
+        return Terms.model_validate_json(file.readline()).budget
+    return None

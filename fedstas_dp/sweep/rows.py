@@ -56,8 +56,14 @@ class Row:
     stopped: int = 0
     """How many of the runs ended early."""
     unfinished: int = 0
-    paid: bool = False
-    """Whether the runs were charged to a shared ledger."""
+    ledger: str | None = None
+    """The shared ledger that the runs were charged to."""
+    total: Budget | None = None
+    """That ledger's total, if it is known."""
+
+    @property
+    def paid(self) -> bool:
+        return self.ledger is not None
 
     @property
     def finals(self) -> dict[int, float]:
@@ -144,11 +150,21 @@ class Rows:
         """What a reader must know before trusting the figures. Every caption carries these."""
         rows, common = self.rows, self.common_terms()
         paid = all(row.paid for row in rows)
+        totals = dict.fromkeys(row.ledger for row in rows) | {
+            r.ledger: r.total for r in rows if r.total
+        }
+        sizes = "; ".join(
+            f"epsilon {total.epsilon:g} at delta {total.delta:g}" if total else "not stated here"
+            for total in totals.values()
+        )
+        charged = f"a shared ledger, whose total ({sizes}) covers them together"
+        if len(totals) > 1:
+            charged = f"{len(totals)} ledgers, whose totals ({sizes}) add up on the same records"
         stopped, unfinished = sum(r.stopped for r in rows), sum(r.unfinished for r in rows)
         unscored = sum(len(row.curves) - len(row.finals) for row in rows)
         notes = {
             f"Each epsilon is for {describe(common)}.": common,
-            "Every run was charged to a shared ledger, whose total covers its runs.": paid,
+            f"Each epsilon holds for one run alone. The runs were charged to {charged}.": paid,
             "Tuning was not paid for: each epsilon holds for one run alone, and runs on the same "
             "records add up.": not paid,
             "Runs marked as having no guarantee are not private.": any(

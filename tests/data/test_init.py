@@ -80,3 +80,11 @@ def test_the_tutorial_runs_as_written(capsys):
     assert "HOLDS" in capsys.readouterr().out
     assert fedstas_dp.load_config("visits.toml").unit == "person"
     assert pd.read_csv("risks.csv").p_yes.tolist() == pytest.approx([0.04, 0.38], abs=0.12)
+
+
+def test_no_file_of_a_folder_gives_its_spelling_or_order():
+    Path("sites").mkdir()
+    Path("sites/east.csv").write_text("y,Pulse,Blood Pressure\n0,1,2\n")
+    Path("sites/west.csv").write_text("blood_pressure,pulse,y\n3,4,1\n")
+    assert main(["init", "sites", "--label-column", "y"]) == 0
+    assert fedstas_dp.load_config("sites.toml").data.numeric_columns == ("blood_pressure", "pulse")

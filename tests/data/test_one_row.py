@@ -140,7 +140,7 @@ def test_an_image_names_no_class_and_counts_once(tmp_path):
 def test_loaded_data_is_checked_and_reported_by_its_own_settings(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.csv").write_text(
-            "x,y\n" + "".join(f"{k},{k % 2}\n" for k in range(40))
+            "x,y\n" + "".join(f"{ord(name)}{k},{k % 2}\n" for k in range(40))
         )
     plain = DataConfig(**TABLE | {"clients": None}, path=tmp_path)
     split = plain.model_copy(update={"public_fraction": 0.3})

@@ -215,3 +215,24 @@ def test_a_file_that_was_protected_cannot_be_named_as_public(shared, tmp_path, k
         first = first.rename(tmp_path / "moved.csv")
     with pytest.raises(LedgerError, match="protected that file"):
         shared(ROWS[:99], **data, path=other, **{key: first})
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ({"unit": "person", "person_column": "id", "drop_columns": "site"}, "a person"),
+        ({"unit": "client", "client_names": "s0,s1,s2", **NAMED}, "a client"),
+        ({"id_column": "id", "drop_columns": "site"}, "a row id"),
+        ({}, "rows"),
+    ],
+)
+def test_a_fold_cannot_publish_what_an_earlier_fold_protected(shared, tmp_path, data, cause):
+    def fold(k, name):
+        (tmp_path / name).write_text("\n".join(["id,site,x,y", *ROWS[k::3]]))
+        rows = [row for row in ROWS if f"s{k}" not in row]
+        return shared(rows, **data, public_fraction=None, labels="0,1", test_path=tmp_path / name)
+
+    fold(0, "first.csv").charge([0], RELEASE)
+    fold(0, "again.csv")
+    with pytest.raises(LedgerError, match=f"holds {cause} that an earlier run"):
+        fold(1, "second.csv")

@@ -23,7 +23,7 @@ ROWS = [
     for k in range(60)
 ]
 CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
-PUBLIC = uniform(hashes(str(k).lstrip("0").encode() for k in range(60)), 0, "public_fraction") < 0.5
+PUBLIC = uniform(hashes(str(k).encode() for k in range(60)), 0, "public_fraction") < 0.5
 PRIVATE = np.flatnonzero(~PUBLIC)
 SCHEMA = {
     "public_fraction": None,

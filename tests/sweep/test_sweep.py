@@ -152,7 +152,9 @@ def test_a_shared_ledger_pays_for_every_run_until_it_is_used_up(small, out, tmp_
     made = [charge for charge in total.history() if charge.channel != "carried over"]
     assert len(made) == sum(len(r["charges"]) for r in reports(out))
     assert 3 < total.largest_spend() <= 5
-    assert "not paid for" not in str(compare(out))
+    caption = " ".join(compare(out).notes())
+    assert "not paid for" not in caption and "one run alone" in caption
+    assert "total (epsilon 5 at delta 1e-05)" in caption
 
 
 def test_the_commands_run_and_compare(small, out, capsys):
