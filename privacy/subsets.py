@@ -1,6 +1,5 @@
 """Finds records that torch's `Subset` and `ConcatDataset` deliver more than once."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sized
 from typing import Any
 
@@ -8,9 +7,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 
-def base_rows(datasets: Iterable[Any]) -> list[list[Any]]:
-    """The runs of rows taken from each data set under any `Subset` and `ConcatDataset`."""
-    found = defaultdict(list)
+def base_rows(datasets: Iterable[Any]) -> list[tuple[Any, list[Any]]]:
+    """Each data set under any `Subset` and `ConcatDataset`, and the runs of rows taken from it."""
+    found: dict[int, tuple[Any, list[Any]]] = {}
     queue: list[Any] = [(d, np.arange(len(d))) for d in datasets if isinstance(d, Sized)]
     for data, rows in queue:
         if isinstance(data, Sized) and rows.dtype.kind == "i":
@@ -22,11 +21,11 @@ def base_rows(datasets: Iterable[Any]) -> list[list[Any]]:
             for part, start, end in zip(data.datasets, [0, *ends], ends, strict=False):
                 queue.append((part, rows[(start <= rows) & (rows < end)] - start))
         else:
-            found[id(data)].append(rows)
+            found.setdefault(id(data), (data, []))[1].append(rows)
     return list(found.values())
 
 
 def repeats(datasets: Iterable[Any]) -> int:
     """How many items of these data sets are an earlier one again. Copies of values do not count."""
-    taken = map(np.concatenate, base_rows(datasets))
+    taken = (np.concatenate(runs) for _, runs in base_rows(datasets))
     return sum(len(rows) - len(np.unique(rows)) for rows in taken)

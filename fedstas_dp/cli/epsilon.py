@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _read_history(path: Path) -> list[Any]:
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -90,6 +90,11 @@ def _read_history(path: Path) -> list[Any]:
     history = saved.get("history") if isinstance(saved, dict) else saved  # or a state_dict()
     if not isinstance(history, list):
         raise InputError(f"{path} holds no list of [noise, rate, steps]: save it by {_SAVE}")
+    if not history:
+        raise InputError(
+            f"{path} holds no step. If the model was trained, the accountant missed its steps, "
+            "as it does once attach_step_hook has replaced its hook"
+        )
     return history
 
 

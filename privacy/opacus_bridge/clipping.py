@@ -49,12 +49,13 @@ def clipped_by(optimizer: DPOptimizer) -> Clipped:
 
 
 def drop_padding(optimizer: DPOptimizer, drawn: list[int]) -> None:
-    """Keep only so many rows of each backward pass. A ghost pass has dropped the others itself."""
+    """Keep so many rows of each backward pass, in full precision. A ghost pass does so itself."""
     if not isinstance(optimizer, DPOptimizerFastGradientClipping):
         for p in optimizer.params:
             passes = tree_leaves(p.grad_sample)
             for place, kept in enumerate(drawn):
-                if kept < len(rows := passes[place]):  # Its rows may share their memory.
+                rows = passes[place] = passes[place].to(p.dtype)
+                if kept < len(rows):  # Its rows may share their memory.
                     passes[place] = torch.cat([rows[:kept], torch.zeros_like(rows[kept:])])
             p.grad_sample = passes if isinstance(p.grad_sample, list) else passes[0]
 

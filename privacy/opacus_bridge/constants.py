@@ -23,6 +23,10 @@ BY_POSITION = Mixed(
     "a tensor that is not from the batch differs from row to row, so a record's place would decide "
     "what it gets. Return it from the data set, or draw it with torch.rand_like or the like"
 )
+FROM_DATA = Mixed(
+    "it uses a tensor of the data set itself, and so all of its records. Take them only from the "
+    "batch, and constants from public data"
+)
 
 
 def declare_public(value: T) -> T:
@@ -49,6 +53,21 @@ class Constants:
     changing: bool = False  # Whether the last batch to be trained on brought a new one.
     brought: bool = False  # The same for the current batch.
     size_to_come: bool = False  # Whether a constant may have been taken for its size.
+    data: dict[Any, list[range]] = field(default_factory=dict)  # The records' bytes, by storage.
+
+    def note_data(self, tensors: list[Tensor]) -> None:
+        self.data = {}
+        for tensor in filter(torch._C._has_storage, tensors):
+            self.data.setdefault(tensor.untyped_storage(), []).append(_extent(tensor))
+
+    def is_data(self, value: Any) -> bool:
+        """Whether this is an untraced tensor that shares memory with the data set's records."""
+        if type(value) is not Tensor or not torch._C._has_storage(value):
+            return False
+        if not (held := self.data.get(value.untyped_storage())):
+            return False
+        own = _extent(value)
+        return any(max(own.start, each.start) < min(own.stop, each.stop) for each in held)
 
     def admit(self, use: str, layout: Layout, value: Any, *, counted: bool) -> Layout:
         """The layout of a result that used this value, in a loop that may know the batch's size."""
@@ -101,6 +120,14 @@ class Constants:
     def note_loss(self) -> None:
         self.trained, self.changing, self.brought = True, self.brought, False
         self.size_to_come = False
+
+
+def _extent(tensor: Tensor) -> range:
+    first = int(tensor.storage_offset())
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
 
 
 def is_declared(value: Any) -> bool:

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.randomness import Streams
-from privacy.opacus_bridge import generators, random_rows
+from privacy.opacus_bridge import generators, holdings, random_rows
 from privacy.opacus_bridge.constants import Constants
 from privacy.opacus_bridge.tracing import VOUCH, Trace
 from privacy.subsets import base_rows, repeats
@@ -90,7 +90,8 @@ class WatchedSampler(UniformWithReplacementSampler):
             )
         _check_loader(loader, vouched=vouched)
         if sampler not in _SAMPLERS:
-            parts = (rows for parts in base_rows([loader.dataset]) for rows in parts)
+            holdings.check_source(sampler, loader.dataset)
+            parts = (rows for _, parts in base_rows([loader.dataset]) for rows in parts)
             if any((rows[1:] < rows[:-1]).any() for rows in parts):
                 warnings.warn(_SHUFFLED, stacklevel=4)
             sampler.__class__ = cls  # A loader does not let its sampler be replaced.
@@ -276,6 +277,7 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     sampler = _inner_sampler(loader)
     if _is_watched(sampler):
         _check_loader(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
+        sampler.constants.note_data(holdings.record_tensors(loader.dataset))
         secretly = partial(_start_secretly, loader, start, sampler.vouched)
         return _Deliveries(sampler, _Epoch(), secretly)
     for watched in list(_SAMPLERS):

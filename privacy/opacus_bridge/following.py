@@ -2,9 +2,11 @@
 
 There is no hook for a second `make_private`, a delivered batch, a backward pass, a layer's
 statistics, pickling or an assignment to a tensor's `data`. The first `follow` in a process wraps
-those methods. The wrappers do nothing to a model or a data set that has no budget.
+those methods, except `make_private`, which runs before it and so is wrapped on import. The wrappers
+do nothing to a model or a data set that has no budget.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import Any
 
 import torch
 from opacus import PrivacyEngine
+from opacus.data_loader import DPDataLoader
 from opacus.grad_sample import grad_sample_module
 from opacus.layers.dp_rnn import DPRNNBase
 from opacus.optimizers import DPOptimizer
@@ -42,6 +45,7 @@ from privacy.opacus_bridge import (
     clipping,
     draws,
     gradients,
+    holdings,
     model,
     random_rows,
     saving,
@@ -76,11 +80,15 @@ def follow(
     unmetered = vars(optimizer).get("_unmetered")
     if "pre_step" in vars(optimizer) and not unmetered:
         raise UnaccountableLoop("this optimizer already has a budget, or a replaced pre_step")
-    meter = Meter(optimizer, draws.WatchedSampler.of(loader, vouched=payer.vouched), payer)
+    sampler = draws.WatchedSampler.of(loader, vouched=payer.vouched)
+    holdings.claim(payer.ledger, payer.client, loader.dataset)
+    meter = Meter(optimizer, sampler, payer)
     if payer.size and hasattr(loader, "sample_rate"):
         loader.sample_rate = meter.sampler.sample_rate
     opacus_pre_step = unmetered or optimizer.pre_step
     _install()
+    if checks := sys.modules.get("transformers.utils.import_utils"):
+        _skip_shortcuts(checks)
     module: Any = meter.model()
     tracing.MODELS.add(module)
     for _, earlier in _followed(optimizer)[:1]:  # What the loop has read, it still knows.
@@ -94,7 +102,7 @@ def follow(
         random_rows.close()
         with _dropped_on_error(optimizer):
             meter.note_batches(optimizer)
-        with meter.counted_as_charged(optimizer):
+        with meter.without_opacus_count(optimizer), torch._C._DisableAutocast():
             return opacus_pre_step(closure)
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
@@ -127,7 +135,6 @@ def _dropped_on_error(optimizer: DPOptimizer) -> Iterator[None]:
 
 @cache
 def _install() -> None:
-    _wrap(PrivacyEngine, "make_private", _make_private)
     _wrap(DPTensorFastGradientClipping, "backward", _ghost_backward)
     _wrap(DataLoader, "__iter__", draws.iterate)
     _wrap(BatchSplittingSampler, "__iter__", draws.split)
@@ -150,6 +157,13 @@ def _install() -> None:
     register_optimizer_step_post_hook(_use_up_payment)
 
 
+@cache
+def _skip_shortcuts(checks: Any) -> None:
+    """Unless transformers takes itself to be compiled, it asks whether a mask is all ones."""
+    compiling = checks.is_torchdynamo_compiling
+    checks.is_torchdynamo_compiling = lambda: compiling() or random_rows.is_open()
+
+
 def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
     original = getattr(owner, name)
 
@@ -160,9 +174,9 @@ def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
     setattr(owner, name, method)
 
 
-def _make_private(_: PrivacyEngine, original: Callable[[], Any]) -> Any:
+def _make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
     _, optimizer, *_, loader = made = original()
-    optimizer._wrapper = made[0]
+    optimizer._wrapper, optimizer._accountant = made[0], engine.accountant
     for meter in [followed.meter for _, followed in _followed(optimizer)][:1]:
         # Other records may be another client's. Their steps are refused until the user says whose.
         if len(meter.payer.ledger) == 1 or meter.sampler.dataset is loader.dataset:
@@ -198,15 +212,20 @@ def _backward(losses: Any, original: "partial[None]") -> None:
                 "a parameter outside the private model would get a raw gradient. Freeze it, or "
                 "put it in the model before make_private"
             )
+        terms = [_weighted(*pair) for pair in zip_longest(losses, weights)]
+        whole = sum(terms[1:], terms[0])
         if meter not in _IN_GHOST_PASS:
-            terms = [_weighted(*pair) for pair in zip_longest(losses, weights)]
-            meter.check_loss(sum(terms[1:], terms[0]), meter.reduction)
+            meter.check_loss(whole, meter.reduction)
     for parameter in (p for p in (*reached, *leaves) if isinstance(p.grad, tracing.Traced)):
         parameter.grad = None
     trace = traced[0]._trace
     own_code = nullcontext() if meter.payer.vouched else backward_code.checked(losses, trace)
-    with _dropped_on_error(optimizer), own_code, gradients.mended_samplers(meter.wrapper()):
-        original()
+    hooks, own_pass = meter.wrapper(), gradients.replaced(trace, in_own_pass=True)
+    with _dropped_on_error(optimizer), own_code, own_pass, gradients.mended_samplers(hooks):
+        if trace.narrow and meter.reduction == "mean":
+            gradients.as_a_sum(hooks, whole, trace.records, original)
+        else:
+            original()
     for parameter in reached.difference(optimizer.params):  # These would never get noise.
         parameter.grad = None
     clipping.note_samples(optimizer)
@@ -335,3 +354,7 @@ def _refuse_unpaid_step(optimizer: Optimizer, *_: Any) -> None:
 def _use_up_payment(optimizer: Optimizer, *_: Any) -> None:
     for _, followed in _followed(optimizer):
         followed.paid = False
+
+
+_wrap(PrivacyEngine, "make_private", _make_private)
+DPDataLoader.from_data_loader = classmethod(holdings.from_data_loader)

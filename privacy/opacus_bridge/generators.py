@@ -51,7 +51,7 @@ def fetch(fetcher: Any, vouched: bool, rows: Any) -> Any:
     several = getattr(fetcher.dataset, "__getitems__", None)
     for _ in range(2):  # A data set may make its generator when it is first used.
         reseed()
-        found = _reachable(fetcher.dataset, fetcher.collate_fn)
+        found = _generators(fetcher.dataset, fetcher.collate_fn)
         for generator in found.values():
             _seed(generator)
         if several and vouched:
@@ -59,7 +59,7 @@ def fetch(fetcher: Any, vouched: bool, rows: Any) -> Any:
         else:
             items = [several([row])[0] if several else fetcher.dataset[row] for row in rows]
         batch = fetcher.collate_fn(items)
-        if _reachable(fetcher.dataset, fetcher.collate_fn).keys() <= found.keys():
+        if _generators(fetcher.dataset, fetcher.collate_fn).keys() <= found.keys():
             break
     return batch
 
@@ -85,8 +85,12 @@ def _seed(generator: Any) -> None:
         generator.seed()
 
 
-def _reachable(*roots: object) -> dict[int, Any]:
-    """The generators in these objects' attributes and in the globals that their code names."""
+def _generators(*roots: object) -> dict[int, Any]:
+    return {id(each): each for each in reachable(*roots) if issubclass(type(each), _KINDS)}
+
+
+def reachable(*roots: object) -> list[Any]:
+    """What is in these objects' attributes and in the globals that their code names."""
     queue, seen = list(roots), set(map(id, roots))
     for each in queue:
         if len(queue) > _MOST_OBJECTS:
@@ -95,7 +99,7 @@ def _reachable(*roots: object) -> dict[int, Any]:
             if id(part) not in seen and (gc.is_tracked(part) or type(part) in (dict, *_KINDS)):
                 seen.add(id(part))
                 queue.append(part)
-    return {id(each): each for each in queue if issubclass(type(each), _KINDS)}
+    return queue
 
 
 def _parts(each: Any) -> Iterable[Any]:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.tracing import RERUNS, untraced
+from privacy.opacus_bridge.tracing import NARROW_MEAN, RERUNS, is_narrow, untraced
 
 UNEVEN = "some layers or losses do not have one row per record: keep tokens out of the batch axis"
 Sampler = Callable[[Any, list[Tensor], Tensor], dict[nn.Parameter, Tensor]]
@@ -66,6 +66,22 @@ def mended_samplers(hooks: Any) -> Any:
     return replaced(hooks, GRAD_SAMPLERS=samplers)
 
 
+def as_a_sum(hooks: Any, loss: Tensor, records: int, backward: "partial[None]") -> None:
+    """Run the backward pass of a mean loss with no factor that follows the size of the batch.
+
+    In half precision, dividing by that size and multiplying again would round each record's
+    gradient in another way once the batch has one more record.
+    """
+    if is_narrow(loss):
+        raise UnaccountableLoop(NARROW_MEAN)
+    if (rearrange := getattr(hooks, "rearrange_grad_samples", None)) is None:
+        raise UnaccountableLoop('half precision needs a grad_sample_mode other than "ew"')
+    options = {key: value for key, value in backward.keywords.items() if key != "grad_tensors"}
+    unscaled = {"loss_reduction": "sum"}
+    with replaced(hooks, rearrange_grad_samples=lambda **given: rearrange(**given | unscaled)):
+        backward.func(loss, loss.new_full(loss.shape, records), *backward.args[2:], **options)
+
+
 def _convolution(sampler: Sampler, layer: Any, inputs: list[Tensor], backprops: Tensor) -> Any:
     """Opacus's sampler always pads with zeros, and reads memory as if it were contiguous."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
@@ -104,7 +120,7 @@ def ghost_backward(loss: Any, drawn: int) -> None:
 
     samplers = dict.fromkeys(map(type, hooks._module.modules()), keep)
     with replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
-        (losses.mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
+        (_wide(losses).mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
     loss.optimizer.zero_grad()
     for p in hooks.trainable_parameters:
         p._forward_counter, p.grad = 0, torch.zeros_like(p)

@@ -4,7 +4,7 @@ import gc
 import math
 import weakref
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class Meter:
                 f"cannot account for {type(optimizer).__name__}: use the optimizer that "
                 "make_private returns for flat, per-layer or ghost clipping, in one process"
             )
-        _check_noise(optimizer)
+        _check_optimizer(optimizer)
         if not optimizer.secure_mode and (optimizer.generator or sampler.generator):
             raise UnaccountableLoop(
                 "noise and draws that a seed can repeat give no privacy: remove make_private's "
@@ -79,8 +79,8 @@ class Meter:
         self._snapshot: Snapshot | None = None
         self._clips: list[float] = []  # Those of the last step.
         self._scheduled = False
-        self._accountant = _accountant_of(optimizer)
-        self._last_step: dict[str, float] = {}  # In the terms of that accountant.
+        self._accountants: dict[IAccountant, Any] = {}  # Opacus's, each with its own `step`.
+        self._find_accountants(optimizer)
         sampler.on_delivery, sampler.constants.reduction = self._take_snapshot, self.reduction
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
@@ -140,7 +140,7 @@ class Meter:
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
-        _check_noise(optimizer)
+        _check_optimizer(optimizer)
         summed, self._summed = self._summed, []
         pieces = Counter(batch.draw for batch, _ in summed)
         if not summed or any(pieces[batch.draw] != batch.pieces for batch, _ in summed):
@@ -156,15 +156,15 @@ class Meter:
         noise = float(optimizer.noise_multiplier * (optimizer.max_grad_norm / clip))
         step = SubsampledGaussian(noise_multiplier=noise, clip=clip, rate=rate)
         ledger, client, channel, *_ = self.payer
-        accountant = self._accountant
-        steps = sum(count for *_, count in accountant.history) if accountant is not None else 0
-        charged = getattr(accountant, "_charged", 0)  # In this process, to any ledger.
-        if steps > max(ledger.charges, 0 if self.payer.bare else charged):
-            raise UnaccountableLoop(
-                f"Opacus's accountant holds {steps} earlier steps, as after load_checkpoint, and "
-                f"the ledger only {ledger.charges}. From the first job on, pass "
-                "Ledger(budget, path=...), which carries the spend from one job to the next"
-            )
+        for accountant in self._accountants:
+            steps = sum(count for *_, count in accountant.history)
+            charged = vars(accountant).setdefault("_charged", 0)  # In this process, to any ledger.
+            if steps > max(ledger.charges, 0 if self.payer.bare else charged):
+                raise UnaccountableLoop(
+                    f"Opacus's accountant holds {steps} earlier steps, as after load_checkpoint, "
+                    f"and the ledger only {ledger.charges}. From the first job on, pass "
+                    "Ledger(budget, path=...), which carries the spend from one job to the next"
+                )
         if (gate := ledger.gate) is None:
             self._freeze(optimizer, step)
         elif self.payer.gate is None and gate.price(step, channel) is None:
@@ -173,18 +173,24 @@ class Meter:
                 'which the budget was planned. To let steps differ, attach it with gate="filter"'
             )
         ledger.charge(client, step, channel)
-        if accountant is not None:
-            accountant._charged = charged + 1
-        self._last_step = {"noise_multiplier": noise, "sample_rate": rate}
+        for accountant, record in self._accountants.items():
+            accountant._charged += 1
+            record(noise_multiplier=noise, sample_rate=rate)
 
-    def counted_as_charged(self, optimizer: DPOptimizer) -> Any:
-        """A context for a step, in which Opacus's accountant records what the ledger is charged."""
-        if (accountant := _accountant_of(optimizer)) is not None:
-            self._accountant = accountant  # Otherwise the loop's own hook may still call the last.
-        if self._accountant is None:
-            return nullcontext()
-        step = self._accountant.step
-        return replaced(self._accountant, step=lambda **_: step(**self._last_step))
+    def without_opacus_count(self, optimizer: DPOptimizer) -> ExitStack:
+        """A context for a step, in which only `charge` writes the history of an accountant."""
+        self._find_accountants(optimizer)
+        stack = ExitStack()
+        for accountant in self._accountants:
+            stack.enter_context(replaced(accountant, step=lambda **_: None))
+        return stack
+
+    def _find_accountants(self, optimizer: DPOptimizer) -> None:
+        """That of `make_private`, and any behind the step hook, which the loop may replace."""
+        cells = getattr(optimizer.step_hook, "__closure__", None) or ()
+        for found in vars(optimizer).get("_accountant"), *(cell.cell_contents for cell in cells):
+            if isinstance(found, IAccountant):
+                self._accountants[found] = found.step
 
     def _freeze(self, optimizer: DPOptimizer, step: SubsampledGaussian) -> None:
         """Choose the gate from the first step's public parameters, before anything is released.
@@ -221,17 +227,16 @@ def drop_gradients(optimizer: DPOptimizer) -> None:
     optimizer.zero_grad(set_to_none=True)
 
 
-def _check_noise(optimizer: DPOptimizer) -> None:
+def _check_optimizer(optimizer: DPOptimizer) -> None:
+    if any(map(tracing.is_narrow, optimizer.params)):
+        raise UnaccountableLoop(
+            "in half precision, rounding lets one record move the sum by more than the clip. Keep "
+            "the trainable parameters in float32, and use torch.autocast for speed"
+        )
     if hasattr(optimizer, "_adjusted_noise_multiplier"):
         raise UnaccountableLoop("cannot account for adaptive clipping, which reads raw norms")
     if not (0 < optimizer.noise_multiplier < math.inf and 0 < optimizer.max_grad_norm < math.inf):
         raise UnaccountableLoop("noise_multiplier and max_grad_norm must be positive and finite")
-
-
-def _accountant_of(optimizer: DPOptimizer) -> IAccountant | None:
-    """The accountant behind the optimizer's step hook."""
-    cells = getattr(optimizer.step_hook, "__closure__", None) or ()
-    return next((c.cell_contents for c in cells if isinstance(c.cell_contents, IAccountant)), None)
 
 
 def _has_scheduler(optimizer: DPOptimizer, *kinds: type) -> bool:

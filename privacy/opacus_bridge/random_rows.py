@@ -1,10 +1,13 @@
 """Traces the random tensors that a loop draws with one row for each record, as by `torch.randn`.
 
 Other untraced tensors may not differ from row to row. These may, since their rows are independent,
-alike in distribution and secret.
+alike in distribution and secret. The same mode traces what a loop computes from the data set's own
+tensors, which would otherwise pass for constants.
 """
 
 import atexit
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -19,7 +22,8 @@ from torch.overrides import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from privacy.opacus_bridge import generators
-from privacy.opacus_bridge.operations import Drawn, Mixed, Rows
+from privacy.opacus_bridge.constants import FROM_DATA
+from privacy.opacus_bridge.operations import READING_ATTRIBUTES, Drawn, Mixed, Rows
 from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
 
 # The first kind reads at most the shape of a tensor that it is given.
@@ -44,6 +48,15 @@ class RandomRows(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, trace = kwargs or {}, self.trace
+        if trace and _takes_data(trace, (*args, *kwargs.values())) and not _in_a_loader():
+            name = getattr(func, "__name__", "")
+            if name in READING_ATTRIBUTES or name in ("__array__", *vars(Traced)):
+                if name != "__len__":
+                    trace.note_read(FROM_DATA)
+                return func(*args, **kwargs)
+            args, kwargs = tree_map_only(
+                trace.constants.is_data, lambda t: traced(t, trace, FROM_DATA), (args, kwargs)
+            )
         if trace is None or not (func in _FILLS or func in _READS):
             return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -71,6 +84,25 @@ def close() -> None:
     for mode in reversed(modes):
         if not isinstance(mode, RandomRows):
             _push_mode(mode)
+
+
+def is_open() -> bool:
+    return any(isinstance(mode, RandomRows) for mode in _get_current_function_mode_stack())
+
+
+def _takes_data(trace: Trace, values: Any) -> bool:
+    for each in values:
+        if type(each) is Tensor and trace.constants.is_data(each):
+            return True
+        if type(each) in (list, tuple) and _takes_data(trace, each):
+            return True
+    return False
+
+
+def _in_a_loader() -> bool:
+    """Another loader may be fetching other rows of the same tensors, as for validation."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(f.f_globals.get("__name__") == "torch.utils.data._utils.fetch" for f, _ in frames)
 
 
 def _drawn(tensor: Tensor, trace: Trace) -> Drawn:

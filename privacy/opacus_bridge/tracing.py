@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import generators
-from privacy.opacus_bridge.constants import BY_POSITION, Constants, common_row
+from privacy.opacus_bridge.constants import BY_POSITION, FROM_DATA, Constants, common_row
 from privacy.opacus_bridge.operations import (
     READING_ATTRIBUTES,
     Call,
@@ -45,6 +45,10 @@ VOUCH = "If you know that your code keeps records apart, pass records_kept_apart
 WRITTEN = (
     "a private batch would be written into a buffer or parameter of the model, with no noise. Put "
     "the layer that keeps statistics in eval mode, or remove it"
+)
+NARROW_MEAN = (
+    "a mean in half precision rounds every record's gradient by the size of the batch. Compute "
+    "the loss from `outputs.float()`"
 )
 _READ = Mixed(
     "values were taken out of the batch (by item, numpy, printing, an `if`, a mask, a gradient, a "
@@ -70,6 +74,8 @@ class Trace:
     used: bool = False  # Whether anything has been computed from it.
     checked: int = 0  # Its place among the losses that have passed `check_loss`, from 1.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
+    in_own_pass: bool = False  # Whether the backward pass that a step pays for is running.
+    narrow: bool = False  # Whether anything has been computed from it in half precision.
 
     def note_read(self, cause: Mixed = _READ) -> None:
         """Values have left the trace, and may come back in any number or tensor."""
@@ -121,6 +127,9 @@ class Traced(Tensor):
             self._note_count()
         elif name in READING_ATTRIBUTES and not _caller(2)[0].startswith(__package__):
             self._plain()
+        elif name in ("grad", "_grad") and (gradient := super().__getattribute__(name)) is not None:
+            self._plain()
+            return gradient if gradient.is_sparse else traced(gradient, self._trace, _READ)
         return super().__getattribute__(name)
 
     def __len__(self) -> int:
@@ -172,6 +181,10 @@ _SETTERS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itr
 def is_private(tensor: Tensor) -> bool:
     """Whether this tensor was computed from a batch, or shares memory that one was written into."""
     return isinstance(tensor, Traced | Accumulator) or _last_write(tensor) is not None
+
+
+def is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4
 
 
 def _last_write(tensor: Tensor) -> object:
@@ -335,6 +348,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     trace = (private or [inputs[0][1]])[0]._trace
     if torch._C._current_graph_task_id() != -1 and not trace.in_backward_code:
         trace.escape = trace.escape or _READ  # The results of a backward pass are not traced.
+        if private and not trace.in_own_pass:
+            trace.note_read()
         return func(*args, **kwargs)
     if named.get("training") and "running_mean" in named:  # Its schema does not say so.
         writes = ["running_mean", "running_var"]
@@ -371,6 +386,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layout = mixed[0]
     elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
         layout = _OVERWRITTEN
+    elif any(trace.constants.is_data(each) for _, each in constants):
+        layout = FROM_DATA
     elif trace.escape or not isinstance(first, Tensor):
         layout = trace.escape or _READ
     else:
@@ -390,6 +407,9 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 layout = min(found, key=lambda each: isinstance(each, Mixed), default=BY_POSITION)
             else:
                 layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
+    if isinstance(first, Tensor) and is_narrow(first):
+        trace.narrow = True
+        layout = Mixed(NARROW_MEAN) if layout == Reduced("mean") else layout
     trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
     gradients = [key for key, each in inputs if each._is_gradient]
     if gradients and not is_linear(name, gradients, len(inputs)):

@@ -80,6 +80,7 @@ def test_a_bad_number_is_named(change, cause, capsys):
     [
         (pickle.dumps([(1.0, 0.1, 5)]), "not JSON"),
         (b'{"steps": 1}', "no list"),
+        (b"[]", "no step"),
         (b"[1.0, 0.1, 5]", "entry 1: expected"),
         (b"[[1.0, 0.1, 5], [NaN, 0.1, 5]]", "entry 2: noise"),
     ],

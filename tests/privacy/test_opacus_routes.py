@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 from collections import deque
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,9 +16,9 @@ from opacus.grad_sample import GradSampleModule
 from opacus.utils.batch_memory_manager import wrap_data_loader
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from privacy import Budget, Ledger, UnaccountableLoop
+from privacy import Budget, Gaussian, Ledger, UnaccountableLoop
 from privacy.opacus_bridge import attach_budget, declare_public, generators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -570,3 +571,143 @@ def test_a_layer_with_parameters_may_use_no_rows_but_its_input(mode, monkeypatch
     loop = Loop(nn.Sequential(Film(), nn.Linear(4, 2)), mode=mode)
     loop.train()
     loop.refuses("not its input", edited(lambda x: setattr(Film, "condition", x)), charges=1)
+
+
+def private(data, **loader):
+    net = nn.Linear(4, 2)
+    return PrivacyEngine(accountant="rdp").make_private(
+        module=net,
+        optimizer=torch.optim.SGD(net.parameters(), lr=0),
+        data_loader=DataLoader(data, **loader),
+        noise_multiplier=5.0,
+        max_grad_norm=CLIP,
+    )[1:]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("kind", ["rows", "random", "weights", "batches"])
+def test_a_sampler_that_opacus_drops_must_cover_the_data_set(kind, whole):
+    rows = list(range(RECORDS - (not whole)))
+    weights = [float(row in rows) for row in range(RECORDS)]
+    loader = {
+        "rows": {"sampler": torch.utils.data.SubsetRandomSampler(rows)},
+        "random": {"sampler": torch.utils.data.RandomSampler(rows)},
+        "weights": {"sampler": torch.utils.data.WeightedRandomSampler(weights, 4)},
+        "batches": {"batch_sampler": [rows[:5], rows[5:]]},
+    }[kind]
+    with nullcontext() if whole else pytest.raises(UnaccountableLoop, match="leaves records out"):
+        attach_budget(*private(TensorDataset(X, Y), **loader), Budget(epsilon=1, delta=1e-5))
+
+
+@pytest.mark.parametrize("how", ["one ledger", "a list", "opened again", "one total"])
+def test_two_clients_may_not_train_on_the_same_record(how, tmp_path):
+    data = list(zip(X, Y, strict=True)) if how == "a list" else TensorDataset(X, Y)
+    budget = Budget(epsilon=9, delta=1e-5)
+    first = Ledger(budget, 2, path=tmp_path / "ledger")
+    first.charge(0, Gaussian(noise_multiplier=9))
+
+    def attach(client, rows):
+        ledger = Ledger.open(first.path) if how == "opened again" else first
+        ledger = Ledger(budget, 2, total=first) if how == "one total" else ledger
+        attach_budget(*private(Subset(data, rows)), ledger, client)
+
+    attach(0, range(4))
+    attach(0, range(2, 6))
+    attach(1, range(6, RECORDS))
+    with pytest.raises(UnaccountableLoop, match="the same records"):
+        attach(1, [0, 7])
+
+
+@pytest.mark.parametrize("how", ["leaf", "retained", "autograd"])
+def test_the_gradient_of_a_batchs_tensor_cannot_steer_the_next_batch(how):
+    loop, shift = Loop(), torch.zeros(4)
+    with pytest.raises(UnaccountableLoop, match="could change the gradients"):
+        for _ in range(2):
+            for x, y in loop.loader:
+                loop.optimizer.zero_grad()
+                moved = x.requires_grad_() + shift
+                moved.retain_grad()
+                loop.loss(loop.model(moved), y).backward()
+                loop.optimizer.step()
+                if how == "autograd":
+                    shift = torch.autograd.grad(x.square().sum(), x)[0].sum(0)
+                else:
+                    shift = (x if how == "leaf" else moved).grad.sum(0).sign()
+    assert loop.ledger.charges == 1
+
+
+FROM_DATA = {
+    "attention": lambda x: torch.softmax(x @ X.T, 1) @ X,
+    "mean": lambda x: x - X.mean(0),
+    "number": lambda x: x - X.max().item(),
+    "array": lambda x: x - float(X.numpy().max()),
+    "joined": lambda x: x - torch.cat([X[:2], X[2:]]).mean(0),
+}
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("name", FROM_DATA)
+def test_the_data_sets_own_tensors_are_no_constants(name, as_list):
+    data = list(zip(X, Y, strict=True)) if as_list else (X, Y)
+    Loop(data=data).refuses("could change the gradients", FROM_DATA[name])
+
+
+def test_a_loop_may_use_other_rows_of_the_data_sets_memory():
+    public, data = X[8:], TensorDataset(X, Y)
+    Loop(data=(X[:8], Y[:8])).train(lambda x: x - public.mean(0), passes=2)
+    held_out = DataLoader(Subset(data, range(8, RECORDS)), batch_size=4)
+    validate = edited(lambda _: [x.sum().item() for x, _ in held_out] * len(data))
+    Loop(data=Subset(data, range(8))).train(validate, passes=2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_under_autocast_one_record_moves_the_sum_by_one_clip(mode):
+    def total(records):
+        torch.manual_seed(0)
+        net = Net(lambda x, layer: layer(x).float(), nn.Linear(4, 2, bias=False))
+        rows = (X[:1] * CLIP / 2).repeat(records, 1)
+        with torch.autocast("cpu"):
+            return Loop(net, (rows, torch.zeros(records).long()), mode).train()
+
+    sums = torch.stack([total(records) for records in range(2000, 2004)])
+    steps = sums.diff(dim=0).norm(dim=1)
+    assert steps.tolist() == pytest.approx([float(sums[0].norm()) / 2000] * 3, abs=0.05)
+
+
+def test_half_precision_parameters_and_means_are_refused():
+    with pytest.raises(UnaccountableLoop, match="float32"):
+        Loop(nn.Linear(4, 2).bfloat16())
+    loop = Loop()
+    loop.loss = lambda outputs, _: outputs.bfloat16().mean().float()
+    loop.refuses("half precision")
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_the_history_is_written_though_the_step_hook_is_replaced(early):
+    engine, net = PrivacyEngine(accountant="rdp"), nn.Linear(4, 2)
+    model, optimizer, loader = engine.make_private(
+        module=net,
+        optimizer=torch.optim.SGD(net.parameters(), lr=0),
+        data_loader=DataLoader(TensorDataset(X, Y), batch_size=RECORDS),
+        noise_multiplier=5.0,
+        max_grad_norm=1.0,
+    )
+    if early:
+        optimizer.attach_step_hook(id)
+    attach_budget(optimizer, loader, Ledger(Budget(epsilon=9, delta=1e-5)))
+    optimizer.attach_step_hook(id)
+    for x, y in loader:
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    assert engine.accountant.history == [(5.0, 1.0, 1)]
+
+
+def test_a_transformers_mask_is_followed_with_no_shortcut():
+    masking = pytest.importorskip("transformers.masking_utils")
+    config = SimpleNamespace(_attn_implementation="sdpa")
+
+    def masked(x):
+        mask = masking.create_bidirectional_mask(config, x[..., None], x > -9)
+        return x * mask[:, 0, 0]
+
+    Loop().train(masked)

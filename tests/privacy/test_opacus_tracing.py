@@ -392,12 +392,12 @@ def test_statistics_of_an_earlier_batch_are_refused():
 
 
 def test_other_data_of_the_same_size_is_refused():
-    loop = Loop()
-    loop.refuses("not from the batch", F.cross_entropy, ((VECTORS, LABELS) for _ in loop.loader))
+    loop, other = Loop(), (VECTORS.clone(), LABELS.clone())
+    loop.refuses("not from the batch", F.cross_entropy, (other for _ in loop.loader))
     loop = Loop(grad_sample_mode="ew")
     with pytest.raises(UnaccountableLoop, match="not from a loss"):
         for _ in loop.loader:
-            F.cross_entropy(loop.model(VECTORS), LABELS).backward()
+            F.cross_entropy(loop.model(other[0]), other[1]).backward()
             loop.optimizer.step()
 
 
