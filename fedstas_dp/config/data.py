@@ -53,7 +53,7 @@ def _names_in_file(value: Any) -> object:
     if not is_names_file(value):
         return value
     try:
-        with Path(value).open(encoding="utf-8-sig", newline="") as file:
+        with Path(value).expanduser().open(encoding="utf-8-sig", newline="") as file:
             rows = list(islice(csv.reader(file), MAX_CLIENTS + 1))
     except (OSError, UnicodeError, csv.Error) as error:
         raise ValueError(

@@ -48,13 +48,13 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
     A relative path in a file counts from that file's folder, and any other from the current one.
     """
     if isinstance(source, Config):
-        settings = source.model_dump(exclude_unset=True)
+        settings = _anchored(source.model_dump(exclude_unset=True), Path.cwd())
         if (overrides or {}).get("preset", source.preset) != source.preset:
             settings = _without(settings, PRESETS[source.preset])
     elif source is None or isinstance(source, Mapping):
         settings = _anchored(_nested(source or {}), Path.cwd())
     else:
-        settings = _anchored(read_toml(Path(source)), Path(source).parent)
+        settings = _anchored(read_toml(file := Path(source).expanduser()), file.parent)
     try:
         return Config.model_validate(merged(settings, _anchored(_nested(overrides or {}), Path())))
     except ValidationError as error:

@@ -181,7 +181,7 @@ class Encoding(Settings):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read `encoding.json`, given the file or the run's folder."""
-        path = Path(path)
+        path = Path(path).expanduser()
         path = path / "encoding.json" if path.is_dir() else path
         try:
             stored = json.loads(path.read_bytes())
@@ -214,7 +214,7 @@ class Encoding(Settings):
             form = TableFormat.model_validate(self.format.model_dump() | reset | format)
             if not isinstance(path, str | os.PathLike):
                 path, frame = "the data frame", as_arrow(path, form, names)
-            files = table_files(Path(path)) if frame is None else {Path(path): {}}
+            files = table_files(Path(path).expanduser()) if frame is None else {Path(path): {}}
             table = read_raw_table(
                 files, form, names, only=names, optional=self.label_column, frame=frame
             )

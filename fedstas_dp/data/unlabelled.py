@@ -34,7 +34,7 @@ def read_inputs(
     files: list[str] = []
     where = Path("the array")
     if isinstance(source, str | os.PathLike):
-        if not (where := Path(source)).exists():
+        if not (where := Path(source).expanduser()).exists():
             raise DataError(f"{where} does not exist")
         source, files = _from_path(where, encoding)
     elif isinstance(frame := nw.from_native(source, pass_through=True), nw.DataFrame):

@@ -64,7 +64,7 @@ def names_report(source: object) -> bool:
     """Whether `source` is the path of a report or of a run's folder, and not of a TOML file."""
     if not isinstance(source, str | os.PathLike):
         return False
-    return Path(source).is_dir() or Path(source).suffix.lower() == ".json"
+    return Path(source).expanduser().is_dir() or Path(source).suffix.lower() == ".json"
 
 
 def _subject(source: Any, settings: dict[str, Any]) -> Subject:
@@ -72,7 +72,7 @@ def _subject(source: Any, settings: dict[str, Any]) -> Subject:
         return Subject.of_config(load_config(source, settings))
     if others := settings.keys() - {"noise_seed"}:
         raise ConfigError(f"{min(others)}: a report is tested as it stands, so set only noise_seed")
-    report = source if isinstance(source, Report) else Path(source)
+    report = source if isinstance(source, Report) else Path(source).expanduser()
     return Subject.of_report(report, load_config(settings).noise_seed)
 
 

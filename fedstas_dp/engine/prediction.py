@@ -92,6 +92,7 @@ class Predictor:
             encoding = Encoding.model_validate(run.encoding) if run.encoding else None
             module = copy_module(run.model).cpu().float().eval()
             return cls(module, encoding, run.reading or "", run.columns)
+        run = Path(run).expanduser()
         path = Path(run, "model.safetensors")
         try:
             with safe_open(path, "pt") as file:
@@ -245,7 +246,9 @@ def _rebuilt(
     if not (math.prod(shape) <= _MOST_INPUTS and min(shape, default=1) > 0):
         raise DataError(f"the encoding has records of shape {shape}, which no run takes")
     trained_on = stated.get("features", "none")
-    features = build_features(f"hf:{Path(encoder).absolute()}" if encoder else trained_on, shape)
+    features = build_features(
+        f"hf:{Path(encoder).expanduser().absolute()}" if encoder else trained_on, shape
+    )
     if encoder and features.name != trained_on:
         raise ModelError(f"This run's features are {trained_on}, but {encoder} is {features.name}.")
     if isinstance(given, nn.Module):

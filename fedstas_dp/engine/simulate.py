@@ -81,7 +81,7 @@ def run(
     Raises:
         InputError: A setting, the data or the model cannot be used. No budget has been spent.
     """
-    folder = None if out is None else Path(out)
+    folder = None if out is None else Path(out).expanduser().absolute()
     if folder:
         check_usable(folder, resume)
     elif resume:

@@ -47,7 +47,7 @@ class Comparison(Rows):
             "table.tex": self.latex(),
         }
         files = {name: content.encode() for name, content in texts.items()} | plots.files(self)
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         return [Path(folder, name) for name in files]
@@ -71,8 +71,8 @@ def compare(
         target: The value to count rounds to. Default: the median row's final value.
         against: Labels, such as `{"case": "fedavg"}`, of the rows to take differences from.
     """
-    cells = Index.read(Path(out)).cells
-    folders = [{seed: cell.run_folder(Path(out), seed) for seed in cell.seeds} for cell in cells]
+    cells = Index.read(out := Path(out).expanduser()).cells
+    folders = [{seed: cell.run_folder(out, seed) for seed in cell.seeds} for cell in cells]
     runs = [{seed: _read(f) for seed, f in each.items() if is_finished(f)} for each in folders]
     if not any(runs):
         raise RunError(f"no run of the sweep in {out} is finished")

@@ -106,11 +106,11 @@ def sweep(
     identities = _identities(supplied, {key for cell in cells for key in cell.changes})
 
     with ExitStack() as stack:
-        folder = Path(out).absolute()
+        folder = Path(out).expanduser().absolute()
         before = stack.enter_context(holding(folder))
         after, jobs = before.extended(folder, base, cells, numbers, identities)
         waiting = [job for job in jobs if not is_finished(job.folder)]
-        outcome = Outcome(Path(out), len(jobs), len(jobs) - len(waiting))
+        outcome = Outcome(folder, len(jobs), len(jobs) - len(waiting))
         if not waiting:
             return outcome
 

@@ -70,7 +70,7 @@ def read_and_audit(
             raise ValueError("signatures lie beside a report, so `keys` needs the report's path")
         content = source.model_dump_json(warnings=False)  # A copy may never have been validated.
     else:
-        is_folder = Path(source).is_dir()
+        is_folder = (source := Path(source).expanduser()).is_dir()
         content = read_bytes(path := Path(source, "report.json") if is_folder else Path(source))
     with _no_collection():
         try:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from privacy.core.balances import Balances
 from privacy.core.budget import Budget
 from privacy.core.client_index import Client, ClientIndex, Clients
+from privacy.core.costs import PureCost
 from privacy.core.entries import ENTRY, Charge, Entry, FrozenGates, Terms, TotalLink
 from privacy.core.errors import BudgetExceeded, LedgerError, PrivacyError
 from privacy.core.gates import Gate, RenyiFilter
@@ -75,7 +76,7 @@ class GatedLedger:
 
         Charges go on passing the total that the file names. Give `total` if that one has moved.
         """
-        with Path(path).open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             terms = read_terms(file.readline(), Path(path))
         return cls(
             terms.budget,
@@ -238,7 +239,10 @@ class GatedLedger:
             if len(short := np.flatnonzero(left < price.amount)):
                 client, has = int(ids[where][short[0]]), int(left[short[0]])
                 asked = price.amount / account.scale
-                raise BudgetExceeded(self.name(client), asked, has / account.scale, account.unit)
+                error = BudgetExceeded(self.name(client), asked, has / account.scale, account.unit)
+                if isinstance(mechanism.cost, PureCost) and not balances.pure_epsilon:
+                    error.add_note("To count pure releases exactly, give Ledger a `pure_epsilon`.")
+                raise error
 
     @contextmanager
     def _current(self, *, writing: bool = False) -> Iterator[None]:

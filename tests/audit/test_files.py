@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from fedstas_dp import Config, load_config
 from fedstas_dp.cli import main
 from privacy import audit
 
@@ -72,3 +73,13 @@ def test_a_listed_name_is_only_ever_a_file_in_the_folder(folder, plain_model, na
     list_files(folder, files | {name: hashlib.sha256(plain_model.read_bytes()).hexdigest()})
     assert main(["audit", str(folder)]) == 1
     assert main(["audit", str(folder / "report.json")]) in (0, 1)  # It gets a verdict.
+
+
+def test_paths_from_python_may_start_at_the_home_folder(small_run, tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert small_run(rounds=1, out="~/run").out == tmp_path / "run"
+    assert audit("~/run").holds
+    config = Config.model_validate({"budget": {"ledger": "~/total.jsonl"}})
+    assert load_config(config).budget.ledger == tmp_path / "total.jsonl"

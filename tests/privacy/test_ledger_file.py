@@ -193,3 +193,15 @@ def test_a_ledger_whose_total_is_gone_can_be_read_but_not_charged(tmp_path, in_m
     assert run.charges == 1 and run.spend() > 0
     Ledger.open(tmp_path / "run", total=total).charge(0, step)
     assert run.charges == total.charges == 2
+
+
+def test_a_path_names_one_file_from_any_working_folder(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    relative = charged("ledger.jsonl", 1)
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir("job")
+    relative.charge(0, STEP)
+    assert charged("~/ledger.jsonl", 1).charges == Ledger.open("~/ledger.jsonl").charges == 3
+    assert not os.listdir()  # noqa: PTH208
