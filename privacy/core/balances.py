@@ -9,6 +9,7 @@ from privacy.core.budget import Budget
 from privacy.core.costs import (
     FIXED_ONE,
     MOST_FIXED,
+    Cost,
     GaussianCost,
     PureCost,
     fixed_cost,
@@ -21,6 +22,14 @@ from privacy.core.mechanisms import Mechanism, priceable
 from privacy.core.schema import MOST_SHARES, Ints
 
 _OUTSIDE = Account(0, 1, "releases with this channel, rate, noise and steps, which no gate covers")
+
+
+def _filter_for(budget: Budget, first: Cost | None) -> RenyiFilter:
+    """A pure release gets the order that suits a mix, unless it needs a higher one to fit."""
+    gate = RenyiFilter.fit(budget, renyi.curve(first) if isinstance(first, GaussianCost) else None)
+    if isinstance(first, PureCost) and gate.measure(first) > gate.limit:
+        return RenyiFilter.fit(budget, after=renyi.curve(first))
+    return gate
 
 
 class Balances:
@@ -54,10 +63,9 @@ class Balances:
     def default_gates(self, first: Mechanism | None) -> tuple[Gate, ...] | None:
         """Filters whose order suits releases like `first`, or None if the share is everything."""
         cost = first.cost if first else None
-        shape = renyi.curve(cost) if isinstance(cost, GaussianCost) else None
         rests = [self.gated_budget(budget) for budget in self.budgets]
         shares = {"shares": 1 if self._scope.trust == "local" else MOST_SHARES}
-        gates = tuple(RenyiFilter.fit(r, shape).model_copy(update=shares) for r in rests if r)
+        gates = tuple(_filter_for(r, cost).model_copy(update=shares) for r in rests if r)
         return gates if len(gates) == len(rests) else None
 
     def freeze(self, gates: Sequence[Gate]) -> None:

@@ -127,14 +127,15 @@ class RenyiFilter(_Filter):
     order: Annotated[float, Field(ge=1.01, le=renyi.MAX_ORDER, strict=True)]
 
     @classmethod
-    def fit(cls, budget: Budget, shape: Floats | None = None) -> Self:
+    def fit(cls, budget: Budget, shape: Floats | None = None, after: Floats | float = 0) -> Self:
         """The filter for `budget` that admits the most of `shape`, a curve over `renyi.ORDERS`.
 
-        The default shape is a Gaussian's, which suits a mix of releases.
+        The default shape is a Gaussian's, which suits a mix of releases. `after` is the curve of
+        what must fit first. Both only choose the order, and every order gives a valid filter.
         """
         orders = np.array(renyi.ORDERS)
         limits = budget.epsilon * (1 - 1e-10) - renyi.conversion(orders, budget.delta) - 1e-12
-        best = np.argmax(limits / (orders if shape is None else np.maximum(shape, 1e-100)))
+        best = np.argmax((limits - after) / (orders if shape is None else shape.clip(1e-100)))
         if limits[best] <= 0:
             raise _too_small(budget)
         return cls(order=float(orders[best]), limit=float(limits[best]))

@@ -93,6 +93,11 @@ class _GaussianSum(_Priced, _Sampled):
     def clipped(self, records: ArrayLike) -> Floats:
         """Each row scaled to length at most `clip`. A row that is not finite becomes zero."""
         rows = np.asarray(_numpy(records), dtype=np.float64)
+        if rows.shape == (0,):
+            raise ValueError(
+                "an empty draw needs noise too, but an empty list does not say how long the sum "
+                "is. Give every draw a shape, as by np.reshape(rows, (-1, length))"
+            )
         if rows.ndim != 2:
             raise ValueError(f"records must have one row a record, not the shape {rows.shape}")
         with np.errstate(over="ignore", invalid="ignore"):

@@ -257,3 +257,13 @@ def test_spends_of_many_clients_match_those_of_one():
     spends = ledger.spends()
     assert spends[some].tolist() == [ledger.spend(client) for client in some]
     assert np.count_nonzero(spends) == 4 and ledger.largest_spend() == spends[0] > spends[32_768]
+
+
+@pytest.mark.parametrize("epsilon", [2, 2.9])
+def test_a_large_first_pure_release_gets_a_filter_that_admits_it(epsilon):
+    ledger = Ledger(BUDGET)
+    ledger.charge(0, Geometric(epsilon=epsilon))
+    assert ledger.gate.epsilon(BUDGET.delta) <= BUDGET.epsilon
+    assert ledger.can_pay(0, Gaussian(noise_multiplier=100))
+    with pytest.raises(BudgetExceeded, match="pure_epsilon"):
+        ledger.charge(0, Geometric(epsilon=3.001 - epsilon))

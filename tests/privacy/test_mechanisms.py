@@ -191,3 +191,10 @@ def test_noise_needs_no_folder_for_numbas_cache():
         "assert privacy.Gaussian(noise_multiplier=1).release([[0.0]])[0]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_empty_draw_gets_noise_if_it_has_a_shape():
+    mechanism = Gaussian(noise_multiplier=1)
+    with pytest.raises(ValueError, match="empty draw"):
+        mechanism.release([])
+    assert np.count_nonzero(mechanism.release(np.reshape([], (-1, 3)), seeded())) == 3
