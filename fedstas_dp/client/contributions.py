@@ -8,6 +8,7 @@ since an error would show that the secret draw held it.
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -174,7 +175,8 @@ def _or_missing(function: Callable[[Any], Tensor], items: Any, width: int, missi
         return function(items).detach().cpu().double().reshape(len(items), width)
     except Exception as error:
         if len(items) == 1:
-            warnings.warn(f"A unit contributes zero, after this error: {error}", stacklevel=1)
+            with suppress(Warning):  # Under `-W error` too.
+                warnings.warn(f"A unit contributes zero, after this error: {error}", stacklevel=1)
             return torch.full((1, width), missing, dtype=torch.float64)
     halves = items[: len(items) // 2], items[len(items) // 2 :]
     return torch.cat([_or_missing(function, half, width, missing) for half in halves])

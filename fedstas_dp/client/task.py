@@ -1,6 +1,7 @@
 """What a run learns: its model, loss, features and back end."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
@@ -25,6 +26,7 @@ from fedstas_dp.models import build_model, import_callable, resolve_loss
 _LARGE_MODEL = 1 << 22  # parameters
 _ENCODED = WeakIdKeyDictionary()
 """The last features of each input tensor, for as long as somebody keeps that tensor."""
+log = logging.getLogger(__name__)
 
 
 class Task:
@@ -83,10 +85,19 @@ class Task:
         """How many values the model gives for one such record."""
         self._unpadded = padding_remover(self.model, inputs, targets)
 
-    def prepare(self, records: Records) -> Records:
-        """A holder's records as the model takes them, or an error for the holder's eyes only."""
+    def prepare(self, records: Records, refuse: bool = True) -> Records:
+        """A holder's records as the model takes them, or an error for the holder's eyes only.
+
+        Args:
+            refuse: False where another party would see a failure. The holder's log then has it.
+        """
         inputs, targets = self.taken(records.inputs, records.targets)
-        check_records(self.model, inputs, targets)
+        try:
+            check_records(self.model, inputs, targets)
+        except Exception as error:
+            if refuse:
+                raise
+            log.warning("%s Such a record contributes zero, and the server is not told", error)
         return replace(records, inputs=inputs, targets=targets)
 
     def taken(self, inputs: Any, targets: Any) -> tuple[Any, Any]:

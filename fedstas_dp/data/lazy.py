@@ -12,8 +12,8 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, each, parts_of
-from fedstas_dp.data.generators import held_generators, secret_rng, seeded
-from fedstas_dp.data.reads import OWN_SEED, REMEDY, EarlierReads, Reader
+from fedstas_dp.data.generators import secret_rng
+from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
 from fedstas_dp.errors import DataError
 from fedstas_dp.terminal import progress
 
@@ -174,8 +174,8 @@ def scanned(
                 f"{_described(like)}. Records may differ only in the length of their first axis"
             )
         persons[holder] += () if isinstance(item, Mapping) else item[2:]
-        hashes[row] = _hashes(arrays := _arrays(record))
-        spans.append([(a.size, a.min(initial=0), a.max(initial=0)) for a in arrays])
+        hashes[row] = record_hashes(record)
+        spans.append([(a.size, a.min(initial=0), a.max(initial=0)) for a in _arrays(record)])
     table = np.array(spans, np.float64)
     faulty = int((~np.isfinite(table)).any((1, 2)).sum())
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
@@ -217,7 +217,7 @@ def _check_repeatable(reader: Reader, holder: int, owner: str, reads: int) -> No
         except Exception:
             return None
         with suppress(DataError):
-            return _hashes(_arrays(as_record(item)))
+            return record_hashes(as_record(item))
         return None
 
     indices = np.linspace(0, len(reader.source) - 1, reads, dtype=int).tolist()
@@ -240,16 +240,12 @@ def _check_alone(records: LazyRecords, earlier: EarlierReads, owners: list[str])
         for _ in range(2):  # The first read may fill a cache, and so draw more than the scan did.
             item = reader.item(index, np.random.default_rng(0), private=False)
             reader.survey()
-            if _hashes(_arrays(as_record(item))) == scan:
+            if record_hashes(as_record(item)) == scan:
                 return True
         return False
 
     if place := earlier.dependent(is_same):
-        raise DataError(
-            f"record {place[1]} of {owners[place[0]]} depends on the records that were read before "
-            "it, as with `ids.setdefault(name, len(ids))`, so one record could change others. "
-            "Take ids and scales from public constants"
-        )
+        raise DataError(f"record {place[1]} of {owners[place[0]]} {LEARNS}")
 
 
 def _fitted(
@@ -270,18 +266,9 @@ def _arrays(record: Any) -> list[np.ndarray]:
     return [part.numpy() for part in (*parts_of(record[0]), record[1])]
 
 
-def _hashes(arrays: list[np.ndarray]) -> list[int]:
-    contents = [b"%d " % array.size + array.tobytes() for array in arrays]
+def record_hashes(record: Record) -> list[int]:
+    contents = [b"%d " % array.size + array.tobytes() for array in _arrays(record)]
     return [xxh3_64(b"".join(c)).intdigest() for c in (contents[:-1], contents[-1:])]
-
-
-def listed(source: Iterable[Any], owner: str, private: bool) -> list[Any]:
-    """All the items of a stream. Its draws follow each item's position, so they must be secret."""
-    with seeded(held_generators(source), np.random.default_rng()) as watch:
-        items = list(source)
-    if private and watch.seeded:
-        raise DataError(f"{owner} is unusable: {OWN_SEED}")
-    return items
 
 
 def as_record(item: Any) -> Record:

@@ -3,17 +3,16 @@
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from types import FunctionType
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from fedstas_dp.data.generators import generators_among, seeded
-from fedstas_dp.data.reach import CONTAINERS, named, reached
+from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
 from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.errors import DataError
 
@@ -25,11 +24,16 @@ OWN_SEED = (
     "it makes or seeds a random generator as it is read. Such draws can follow a record's "
     f"position, so that removing one record changes all later ones. {REMEDY}"
 )
+LEARNS = (
+    "depends on the records that were read before it, as with `ids.setdefault(name, len(ids))`, "
+    "so one record could change others. Take ids and scales from public constants"
+)
 _SECOND_RECORD = (
     "it reads another index in its place, as in `return self[index + 1]`, so that the other record "
     "would count more than once. Leave out the unreadable records when you make the Dataset"
 )
 _GROWTHS, _SPREAD = 3, 4
+_IMMUTABLE = 1 << 8  # the flag of a type whose methods cannot be replaced
 
 
 class Reader:
@@ -38,48 +42,71 @@ class Reader:
     def __init__(self, source: Any) -> None:
         self.source = source
         self.survey()
+        self._forget()
 
     def survey(self) -> None:
-        """Find the generators and the Datasets that the source leads to now."""
+        """Find the generators, and the classes that give items, that the source leads to now."""
         found = list(reached(self.source, named))
         self._generators = generators_among(found)
-        kinds = {type(value) for value in found if Dataset in type(value).__mro__}
-        bases = {base for kind in kinds for base in kind.__mro__}
-        self._kinds = [k for k in bases if isinstance(vars(k).get("__getitem__"), FunctionType)]
+        self._wrapped = {id(inner) for value in found for inner in _wrapped_by(value)}
+        kinds = {type(value) for value in found if id(value) in self._wrapped}
+        kinds.update(filter(_gives_items, set(map(type, found))))
+        bases = {base for kind in kinds for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE}
+        methods: dict[Any, Any] = {kind: vars(kind).get("__getitem__") for kind in bases}
+        self._methods = {kind: m for kind, m in methods.items() if hasattr(m, "__get__")}
 
     def item(self, index: int, rng: np.random.Generator, private: bool) -> Any:
         """A private item is refused if it seeds a generator, or if it is another record's."""
-        with seeded(self._generators, rng) as watch, _detours(self._kinds) as detours:
+        with seeded(self._generators, rng) as watch, self._detours() as detours:
             item = self.source[index]
         if private and (watch.seeded or detours):
             raise DataError(_SECOND_RECORD if detours else OWN_SEED)
         return item
 
+    def _forget(self) -> None:
+        """Empty any cache on `__getitem__`, which could repeat another record's item unseen."""
+        for method in self._methods.values():
+            getattr(method, "cache_clear", int)()
 
-@contextmanager
-def _detours(kinds: list[Any]) -> Iterator[list[int]]:
-    """Lists each index that a Dataset is asked for while its read of another has given no item."""
-    thread, detours, unanswered = threading.get_ident(), list[int](), dict[Any, int]()
+    @contextmanager
+    def _detours(self) -> Iterator[list[int]]:
+        """Lists each index that a Dataset is asked for while its read of another has no item."""
+        thread, detours, unanswered = threading.get_ident(), list[int](), dict[Any, int]()
 
-    def watched(method: Any) -> Callable[..., Any]:
-        @wraps(method)
-        def read(data: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
-            key, number = (id(data), id(method)), _number(index)
-            watching = number is not None and threading.get_ident() == thread
-            if watching and unanswered.setdefault(key, number) != number:
-                detours.append(number)
-            item = method(data, index, *args, **kwargs)
-            if watching and item is not None:
-                unanswered.pop(key, None)
-            return item
+        def watched(method: Any) -> Callable[..., Any]:
+            @wraps(method)
+            def read(data: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+                key, number, item = (id(data), id(method)), _number(index), None
+                watching = number is not None and threading.get_ident() == thread
+                if watching and unanswered.setdefault(key, number) != number:
+                    detours.append(number)
+                try:
+                    return (item := method.__get__(data, type(data))(index, *args, **kwargs))
+                finally:  # Any other sequence, such as a vocabulary, may lack an entry.
+                    of_records = isinstance(data, Dataset) or id(data) in self._wrapped
+                    if watching and (item is not None or not of_records):
+                        unanswered.pop(key, None)
 
-        return read
+            return read
 
-    with ExitStack() as stack:
-        for kind in kinds:
-            stack.callback(setattr, kind, "__getitem__", kind.__getitem__)
-            kind.__getitem__ = watched(kind.__getitem__)
-        yield detours
+        with ExitStack() as stack:
+            stack.callback(lambda: self._forget() if detours else None)
+            for kind in self._methods:
+                stack.callback(setattr, kind, "__getitem__", method := vars(kind)["__getitem__"])
+                kind.__getitem__ = watched(method)
+            yield detours
+
+
+def _wrapped_by(value: Any) -> Sequence[Any]:
+    """What one of torch's wrappers takes for Datasets, whatever their class."""
+    if Subset in (bases := type(value).__mro__):
+        return [getattr(value, "dataset", None)]
+    return getattr(value, "datasets", ()) if ConcatDataset in bases else ()
+
+
+def _gives_items(kind: type) -> bool:
+    is_sequence = is_users(kind) and hasattr(kind, "__len__") and not issubclass(kind, Mapping)
+    return Dataset in kind.__mro__ or is_sequence
 
 
 def _number(index: Any) -> Any:

@@ -207,7 +207,7 @@ def _identity(name: str, value: Any) -> str:
     if isinstance(value, FederatedData):
         return value.records.digest() + evaluation_digest(value.public)
     if name in ("clients", "test"):
-        return from_clients(value if name == "clients" else [value]).records.digest()
+        return from_clients(value if name == "clients" else [value], unit="client").records.digest()
     if hasattr(value, "modules"):
         layers = [type(layer).__name__ for layer in value.modules()]
         return f"{layers} {[tuple(each.shape) for each in value.parameters()]}"

@@ -46,12 +46,12 @@ def test_a_report_at_fault_gets_findings_and_no_figures(document, audited):
 
 
 def test_a_regression_run_shows_its_loss_and_scores(small_run, tmp_path):
-    records = (torch.randn(50, 4), torch.randn(50, 1))
+    *clients, test = ((torch.randn(50, 4), torch.randn(50, 1)) for _ in range(5))
     result = small_run(
         metrics={"worst_error": lambda outputs, targets: (outputs - targets).abs().max()},
         model=nn.Linear(4, 1),
-        clients=[records] * 4,
-        test=records,
+        clients=clients,
+        test=test,
         loss="squared_error",
         out=tmp_path,
     )

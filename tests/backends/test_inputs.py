@@ -189,7 +189,7 @@ def test_nothing_public_follows_the_lengths():
         task, _ = prepared(Text(pooled=False), (rows, rows))
         return task.outputs, task.any_length, task.fingerprint(), task.synthetic[0].shape
 
-    assert public(RAGGED) == public(RAGGED[::-1]) == public([IDS[0, :3]] * 4)
+    assert public(RAGGED) == public(RAGGED[::-1]) == public(list(IDS[:4, :3]))
 
 
 @pytest.mark.parametrize(
@@ -305,9 +305,9 @@ def test_the_holdout_of_lazy_records_does_not_follow_their_positions():
 
 
 def test_next_token_training_reports_perplexity():
-    text = TOKENS, TAGS
+    *clients, text = (({k: v.clone() for k, v in TOKENS.items()}, TAGS) for _ in range(3))
     result = fedstas_dp.run(
-        model=Text(pooled=False), clients=[text] * 2, test=text, loss="next_token", rounds=2
+        model=Text(pooled=False), clients=clients, test=text, loss="next_token", rounds=2
     )
     outputs = result.model(**TOKENS).detach()
     loss = F.cross_entropy(outputs[:, :-1].transpose(1, 2), TAGS[:, 1:])
@@ -321,7 +321,7 @@ def test_a_run_on_ragged_persons_scores_the_test_set_in_its_order():
         load_config(Config(rounds=2, unit="person"), changes),
         model=Text(),
         clients=[client, ([], [], [])],
-        test=(RAGGED, LABELS),
+        test=([row.clone() for row in RAGGED], LABELS),
     )
     losses = [label(result.model(row[None]), k).item() for k, row in enumerate(RAGGED)]
     assert result.loss == pytest.approx(np.mean(losses), rel=1e-4)
@@ -402,7 +402,8 @@ def test_transformers_take_the_fast_path_and_match_their_own_loss(name):
 @pytest.mark.hf
 def test_only_an_adapters_weights_are_saved_and_they_load_back(tmp_path):
     module, *_ = pretrained("bert lora", dropout=0.1)
-    result = fedstas_dp.run(model=module, clients=[Items(labelled)] * 2, rounds=2, out=tmp_path)
+    clients = [Items(labelled), Items(labelled)]
+    result = fedstas_dp.run(model=module, clients=clients, rounds=2, out=tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
     assert saved.keys() == {name for name, p in module.named_parameters() if p.requires_grad}
     expected = result.model(**TOKENS).logits

@@ -53,7 +53,7 @@ def test_a_loss_starts_afresh_for_each_record(case_of, place, kind):
 def test_the_public_loss_says_nothing_of_a_private_target():
     def loss(target):
         model = nn.Linear(2, 1, bias=False)
-        clients = [(torch.zeros(3, 2), torch.tensor([1.0, 1.0, target]))] * 2
+        clients = [(torch.zeros(3, 2), torch.tensor([1.0, 1.0, target])) for _ in range(2)]
         test = torch.zeros(5, 2), torch.full((5,), 10.0)
         settings = {"rounds": 1, "input_statistics": False}
         return fedstas_dp.run(

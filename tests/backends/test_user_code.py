@@ -225,7 +225,12 @@ def test_a_weight_penalty_follows_the_trained_weights(case_of, form):
 def test_a_run_scores_and_resumes_with_a_weight_penalty(tmp_path):
     def run(**more):
         net = nn.Linear(6, 2)
-        own = {"model": net, "loss": penalties(net)["closure"], "clients": [(X, Y)], "test": (X, Y)}
+        own = {
+            "model": net,
+            "loss": penalties(net)["closure"],
+            "clients": [(X, Y)],
+            "test": (X.clone(), Y),
+        }
         return fedstas_dp.run(**own, rounds=2, out=tmp_path, **more)
 
     run(callback=lambda *_: True)
@@ -503,6 +508,89 @@ def test_no_record_is_read_in_place_of_another():
             from_clients([Stored(read)])
         corrupt.clear()
     from_clients([Stored(lambda _, row: (files[2 * row][0] + files[2 * row + 1][0], 0), 20)])
+
+
+@pytest.mark.parametrize(("base", "decorated"), [(object, lambda f: f), (Dataset, functools.cache)])
+@pytest.mark.parametrize("corrupt", [0, 7])
+def test_another_index_is_seen_in_a_plain_class_and_under_a_cache(base, decorated, corrupt):
+    class Skipping(base):
+        def __len__(self):
+            return 9
+
+        @decorated
+        def __getitem__(self, row):
+            return self[row + 1] if row == corrupt else (X[row], 0)
+
+    (dataset := Skipping())[corrupt]
+    from_clients([Subset(dataset, range(1, 7))])
+    for client in Subset(dataset, range(9)), Stored(lambda _, row: dataset[row], 9):
+        with pytest.raises(DataError, match=f"record {corrupt} .* reads another index"):
+            from_clients([client])
+
+
+def test_a_lookup_table_may_lack_an_entry():
+    class Codes:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, code):
+            return code or None
+
+    codes = Codes()
+    from_clients([Stored(lambda _, row: (X[row], codes[0] or codes[1]))])
+
+
+class Streamed(IterableDataset):
+    def __init__(self, items):
+        self.items, self.store, self.buffer, self.passes = items, {}, [], 0
+
+    def __iter__(self):
+        self.passes += 1
+        return self.items(self)
+
+
+def refilling(data):
+    row, person = np.empty(6), torch.tensor(0)
+    for x, y in zip(X, Y, strict=True):
+        row[:] = x.numpy()
+        yield row, y, person.add_(1)
+
+
+def one_dictionary(data):
+    for data.store["x"], data.store["labels"] in zip(X, Y, strict=True):
+        yield data.store
+
+
+def test_a_stream_may_refill_its_item():
+    records = from_clients([Streamed(refilling)], unit="person").records
+    assert records.in_memory().inputs.equal(X) and len(records.persons) == 41
+    records = from_clients([Streamed(one_dictionary)]).records.inputs
+    assert all(records.read(row)[0].parts[0].equal(X[row]) for row in range(40))
+
+
+def test_a_stream_that_numbers_what_it_reads_is_refused():
+    def numbering(data):
+        return ((X[row], data.store.setdefault(row // 30, len(data.store))) for row in range(40))
+
+    def shuffled(data):
+        for row in range(40):
+            data.store[row] = len(data.store)
+            data.buffer.append((X[row] + torch.rand(()), data.passes))
+            if len(data.buffer) > 4:
+                yield data.buffer.pop(random.randrange(5))
+
+    def cached(data):
+        return ((X[row], data.store.setdefault(row // 10, row // 10)) for row in range(40))
+
+    def used_up(data, rows=iter(range(40))):  # noqa: B008
+        return ((X[data.store.setdefault(row, row)], 0) for row in rows)
+
+    learning = Streamed(numbering)
+    for _ in range(2):
+        with pytest.raises(DataError, match="depends on the records that were read before"):
+            from_clients([learning])
+    for stream in map(Streamed, (shuffled, cached, used_up)):
+        assert len(from_clients([stream]).records.inputs) >= 36 and stream.passes == 1
 
 
 def sized(input_shape):

@@ -4,9 +4,12 @@ from uuid import UUID
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data.lazy import LazyRecords, form
 from fedstas_dp.data.load import load
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.errors import DataError
@@ -23,7 +26,7 @@ def test_arrays_datasets_and_empty_clients_mix():
             "c": Subset(dataset, []),
             "b": Subset(dataset, [3, 2]),
         },
-        test=TensorDataset(*dataset.tensors),
+        test=TensorDataset(torch.tensor(X), torch.tensor(Y)),
     )
     records, public = data.records, data.public
     assert public.names == ("a", "b", "c", "d")
@@ -40,11 +43,11 @@ def test_token_ids_stay_whole_and_float_targets_mean_regression():
 
 
 def test_records_that_would_add_nothing_are_counted(caplog):
-    from_clients([(X, Y / 2)], test=(X, Y / 2))
+    from_clients([(X, Y / 2)], test=(X + 1, Y / 2))
     assert not caplog.text
     inputs, targets = X.copy(), Y / 2
     inputs[0, 1], inputs[1, 2], targets[3] = np.nan, -np.inf, np.inf
-    from_clients([(inputs, targets), (X, Y / 2)], test=(inputs, Y / 2))
+    from_clients([(inputs, targets), (X, Y / 2)], test=(inputs + 1, Y / 2))
     assert "3 of 8 training records" in caplog.text
     assert "2 of 4 test records" in caplog.text
 
@@ -121,6 +124,98 @@ def test_a_record_that_datasets_hold_twice_is_refused():
             from_clients(clients, unit=unit)
     with pytest.raises(DataError, match="in the test set"):
         from_clients([first], whole)
+
+
+def test_rows_that_share_memory_are_refused():
+    import pandas as pd
+
+    rows, frame = X.tolist(), pd.DataFrame(X, columns=[*"abc"])
+    tensor, mask = torch.from_numpy(X), torch.ones(3).expand(4, 3)
+    for first, second in [
+        ((X, Y), (X, Y.copy())),
+        ((X[:3], Y[:3]), (X[:1:-1], Y[:1:-1])),
+        ((X[1][None], Y[:1]), TensorDataset(tensor, torch.tensor(Y))),
+        ((list(tensor), Y), (list(X[3:]), Y[3:])),
+        ((rows[:2], Y[:2]), (rows[1:], Y[1:])),
+        ((frame, Y), (frame.iloc[2:], Y[2:])),
+        (({"x": X, "mask": mask}, Y), ({"mask": mask[2:], "x": X[2:]}, Y[2:])),
+        [Jittered()] * 2,
+    ]:
+        with pytest.raises(DataError, match="more than once, at client 'client-0' and"):
+            from_clients([first, second])
+        with pytest.raises(DataError, match="in the test set"):
+            from_clients([first], second)
+
+
+def test_distinct_rows_of_one_array_may_share_constants():
+    mask, label, flat = np.ones((2, 3)), torch.tensor(1).expand(2), torch.arange(5)
+    for *clients, test in [
+        [(X[k::2, :2], label) for k in (0, 1)] + [(X[:2, 1:], label)],
+        [(X.T[k : k + 1], [0]) for k in range(3)],
+        [({"x": X[k : k + 2], "mask": mask}, label) for k in (0, 2)],
+        [(np.broadcast_to(X[0], (2, 3)), label)] * 3,
+        [(list(flat.split([0, 2, 0, 3])), Y), ([flat[:0], flat + 1], label)],
+    ]:
+        from_clients(clients, test)
+
+
+VALUES = [
+    *(lambda: 1, lambda: 0.5, lambda: True, lambda: np.float64(0.5), lambda: np.int32(1)),
+    *(lambda: [1, 2], lambda: [1, 2.5], lambda: (1, 2), lambda: (1, 2.5), lambda: (True, False)),
+    *(list, lambda: np.ones(2), lambda: np.ones(2, np.int32), lambda: torch.ones(3)),
+]
+CONTAINERS = [list, tuple, lambda values: {"a": values}, lambda values: (values, list(values))]
+
+
+def public_facts(holders, test):
+    """Each holder has two containers, and records. None is an array of a type that is fixed."""
+    clients = []
+    for (outer, inner), records in holders:
+        inputs, targets = ([record[k]() for record in records] for k in (0, 1))
+        inputs = outer(inputs) if outer else np.ones((len(records), 2))
+        clients.append((inputs, inner(targets) if inner else np.ones(len(records), int)))
+    try:
+        data = from_clients(clients, (np.ones((1, 2)), [1]) if test else None)
+    except DataError:
+        return None
+    inputs, targets = data.records.inputs, data.records.targets
+    like = (
+        form(inputs.like, 1)
+        if isinstance(inputs, LazyRecords)
+        else (inputs.dtype, targets.shape[1:])
+    )
+    return like, data.public.input_shape, data.public.task
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(st.data(), st.booleans())
+def test_no_one_record_decides_a_public_fact(data, test):
+    any_record = st.tuples(st.sampled_from(VALUES), st.sampled_from([*VALUES[:6], VALUES[0]]))
+    usual, odd = data.draw(any_record), data.draw(any_record)
+    odd = data.draw(st.sampled_from([usual, (odd[0], usual[1]), (usual[0], odd[1])]))
+    kinds = st.tuples(st.sampled_from([*CONTAINERS, None]), st.sampled_from([list, tuple, None]))
+    kind = data.draw(kinds)
+    others = data.draw(st.lists(st.tuples(st.just(kind) | kinds, st.integers(0, 3)), max_size=1))
+    others, own = [(k, [usual] * n) for k, n in others], [usual] * data.draw(st.integers(0, 3))
+    sides = [public_facts([(kind, rows), *others], test) for rows in (own, [odd, *own])]
+    assert None in sides or sides[0] == sides[1]
+
+
+@pytest.mark.parametrize(
+    ("clients", "cause"),
+    [
+        ([(X[1:], Y[1:]), ([X[0]], [1])], "list of sequences, but"),
+        ([([(1, 2), (1, 2.5)], [0, 1])], "inputs of .* mix integers"),
+        ([(X[:2], (0, 0.5))], "targets of .* mix integers"),
+        ([(X[:2], [0, np.float64(0.5)])], "targets of .* mix integers"),
+        ([((X[0], X[1], X[2]), Y[:3])], "as many parts as targets"),
+        ([(X[:0], [])], "every client is empty"),
+        ([({"x": X}, np.array([0, 1, np.nan, 1]))], "some missing"),
+    ],
+)
+def test_data_whose_form_one_record_could_decide_is_refused(clients, cause):
+    with pytest.raises(DataError, match=cause):
+        from_clients(clients)
 
 
 def test_one_row_cannot_turn_a_list_of_ids_into_a_table():

@@ -117,6 +117,15 @@ def test_new_runs_with_large_budgets_cannot_pass_the_sites_own(call):
     assert 7 < site_report(call.folder).spend <= 8
 
 
+def test_no_reply_shows_that_a_record_fails_its_check(call, monkeypatch, caplog):
+    def fail(*_):
+        raise DataError("The model or loss fails on record 7.")
+
+    monkeypatch.setattr("fedstas_dp.client.task.check_records", fail)
+    assert call("invitation") == (None, {}) and "fails on record 7" in caplog.text
+    assert call("update")[0] is None
+
+
 def test_error_text_stays_at_the_site(call, monkeypatch, caplog):
     def fail(*_):
         raise RuntimeError("row 7 is Ada's")

@@ -84,7 +84,7 @@ def test_a_stored_run_resumes_with_its_charges(folder, tmp_path):
     own = {"model": nn.Linear(3, 2), "clients": CLIENTS, "out": tmp_path, "resume": True}
     with pytest.raises(fedstas_dp.InputError, match="evaluation data"):
         fedstas_dp.run(**own)
-    result = fedstas_dp.run(**own, test=CLIENTS[0])
+    result = fedstas_dp.run(**own, test=[part.clone() for part in CLIENTS[0]])
     assert list(result.report.charges[: len(before)]) == before
     assert len(result.metrics) == 4 and not result.report.lost_charges
     assert audit(result.report).holds

@@ -268,7 +268,7 @@ def test_a_proximal_term_with_one_step_says_that_it_does_nothing(small_run, capl
 
 
 def test_sketches_too_large_to_hold_are_refused(small_run):
-    clients = [(torch.ones(1, 4), torch.zeros(1).long())] * 5000
+    clients = [(torch.ones(1, 4), torch.zeros(1).long()) for _ in range(5000)]
     with pytest.raises(ConfigError, match=r"sketch\.of"):
         small_run({"sketch.of": "gradient"}, model=torch.nn.Linear(4, 20_000), clients=clients)
 

@@ -298,6 +298,6 @@ def test_a_holdout_is_the_default_only_for_a_table_with_nothing_to_score_on():
 
 
 def test_a_holdout_is_refused_for_labels_that_it_cannot_count(small_run):
-    clients = [(torch.zeros(5, 4), torch.zeros(5, 2))] * 3
+    clients = [(torch.zeros(5, 4), torch.zeros(5, 2)) for _ in range(3)]
     with pytest.raises(fedstas_dp.InputError, match="one class or one number"):
         small_run(HOLDOUT, clients=clients, test=None)

@@ -138,7 +138,9 @@ def test_one_record_moves_a_sketch_by_at_most_the_clip_norm(make_site, of, outpu
 
 @pytest.mark.parametrize(("draw", "most_in_some_steps"), [("fresh", True), ("shared", False)])
 def test_records_are_drawn_at_the_charged_rate(make_site, draw, most_in_some_steps):
-    site, weights = make_site([(torch.full((1, 1), 100.0), torch.zeros(1).long())] * 2000)
+    site, weights = make_site(
+        [(torch.full((1, 1), 100.0), torch.zeros(1).long()) for _ in range(2000)]
+    )
     mechanism = SubsampledGaussian(noise_multiplier=0.01, rate=0.3, steps=4, draw=draw)
     rows = updates(site, weights, mechanism, least_size=1, learning_rate=1e-6)
     times = np.round(np.linalg.norm(rows, axis=1) * 0.3 / 1e-6)

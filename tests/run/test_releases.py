@@ -216,7 +216,7 @@ def test_settings_that_make_training_fail_do_not_show_who_has_data(site_for):
     asked = request("client update", 3, noise=0.01).model_copy(
         update={"sgd": LocalSgd(learning_rate=1, proximal=1e300)}
     )
-    held = [(torch.ones(2, INPUTS), torch.zeros(2).long())] * 2
+    held = [(torch.ones(2, INPUTS), torch.zeros(2).long()) for _ in range(2)]
     with_data, without = (
         values(site_for([*clients, *empty(1)], Scope(unit="client"), noise_seed=1), asked)
         for clients in (held, empty(2))

@@ -139,7 +139,8 @@ class Responder:
                 raise Refusal("model", "The encoder's revision has changed since the site started")
             if terms.model_digest not in map(task.fingerprint, (2, 1)):
                 raise Refusal("model", "The same settings build other layers or frozen weights")
-            records = task.prepare(held_out(records, terms.holdout, self._config.data.seed))
+            records = held_out(records, terms.holdout, self._config.data.seed)
+            records = task.prepare(records, refuse=False)
             ledger = run_ledger(self._folder, terms, self.total)
             site = Site(
                 run_holdout(self._folder, terms, records),
