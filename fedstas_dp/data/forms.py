@@ -134,14 +134,20 @@ def _is_several(given: dict[str, Any]) -> bool:
     """Whether tuples of inputs hold several arrays. A square one follows the other holders."""
     pairs = {owner: p[:2] for owner, p in given.items() if not isinstance(p, Dataset) and p}
     fitting = [owner for owner, pair in pairs.items() if is_several(*pair)]
-    if any(len(pairs[owner][0]) != len(pairs[owner][1]) for owner in fitting):
-        return True
-    if fitting and not any(len(pair[1]) for owner, pair in pairs.items() if owner not in fitting):
+    several = [owner for owner in fitting if len(pairs[owner][0]) != len(pairs[owner][1])]
+    others = pairs.keys() - fitting
+    single = [owner for owner in pairs if owner in others and _length(pairs[owner][1])]
+    if several and single:
+        raise DataError(
+            f"{several[0]} gives a tuple of inputs with a row for each target, but {single[0]} "
+            "does not. Give them the same form"
+        )
+    if fitting and not several and not single:
         raise DataError(
             f"the tuple of {fitting[0]} has as many parts as targets, so it may hold records or "
             "several inputs. Pass one array, or a dictionary of them"
         )
-    return False
+    return bool(several)
 
 
 def is_several(inputs: Any, targets: Any) -> bool:

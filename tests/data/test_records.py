@@ -209,6 +209,7 @@ def test_no_one_record_decides_a_public_fact(data, test):
         ([(X[:2], (0, 0.5))], "targets of .* mix integers"),
         ([(X[:2], [0, np.float64(0.5)])], "targets of .* mix integers"),
         ([((X[0], X[1], X[2]), Y[:3])], "as many parts as targets"),
+        ([((X[:, 0], X[:, 1]), Y), (X[:, 1:], Y)], "tuple of inputs .* does not"),
         ([(X[:0], [])], "every client is empty"),
         ([({"x": X}, np.array([0, 1, np.nan, 1]))], "some missing"),
     ],

@@ -195,7 +195,7 @@ def test_rows_that_were_protected_as_tensors_do_not_become_public(shared, tmp_pa
     shared(**NAMED, client_names=["s0"])
     config, names = shared.config, shared.data.public.names
     (tmp_path / "total.jsonl").unlink()
-    tensors = from_clients(dict.fromkeys(names, (torch.zeros(2, 1), torch.arange(2))))
+    tensors = from_clients({name: (torch.zeros(2, 1), torch.arange(2)) for name in names})
     open_shared(config, tensors).charge([0], RELEASE)
     with pytest.raises(LedgerError, match="public_fraction"):
         shared(**NAMED, client_names=["s0"])
