@@ -6,6 +6,7 @@ import torch
 
 from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.cells import canonical
+from fedstas_dp.data.identity import plain_id
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.raw_table import read_raw_table, table_files
@@ -32,7 +33,7 @@ def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> Federa
             )
     spelt: dict[str, str] = {}
     for name in names:  # A site finds its rows in a client column by its name, in any spelling.
-        if (twin := spelt.setdefault(canonical(name).casefold(), name)) != name:
+        if (twin := spelt.setdefault(plain_id(canonical(name)), name)) != name:
             raise ConfigError(
                 f"the sites {twin!r} and {name!r} could take the same rows; rename one"
             )

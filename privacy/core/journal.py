@@ -22,6 +22,8 @@ class Journal:
     def __init__(self, path: Path, format: str) -> None:
         """`format` is the value of the first key of the first line. Another file is refused."""
         self.path, self._format = path.expanduser().resolve(), format
+        if path.exists() and path.resolve() != self.path:  # As version 0.1.0 read a `~`.
+            raise LedgerError(f"{path.resolve()} holds this ledger's spend. Move it to {self.path}")
         self.lock = FileLock(f"{self.path}.lock", mode=0o600)
         self._seen = 0, b""  # How far the file is known, and its last bytes up to there.
         self._stamp: tuple[int, ...] | None = None

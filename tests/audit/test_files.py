@@ -6,7 +6,7 @@ import pytest
 
 from fedstas_dp import Config, load_config
 from fedstas_dp.cli import main
-from privacy import audit
+from privacy import Budget, Ledger, LedgerError, audit
 
 MODEL = "model.safetensors"
 
@@ -83,3 +83,7 @@ def test_paths_from_python_may_start_at_the_home_folder(small_run, tmp_path, mon
     assert audit("~/run").holds
     config = Config.model_validate({"budget": {"ledger": "~/total.jsonl"}})
     assert load_config(config).budget.ledger == tmp_path / "total.jsonl"
+    budget = Budget(epsilon=1, delta=1e-5)
+    Ledger(budget, path=tmp_path / "~" / "old.jsonl")
+    with pytest.raises(LedgerError, match="Move it"):
+        Ledger(budget, path="~/old.jsonl")
