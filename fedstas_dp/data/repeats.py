@@ -1,17 +1,17 @@
 """Refuses a record that the caller gives twice, by index or by the memory that its inputs share."""
 
 from collections.abc import Mapping, Sized
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
 from fedstas_dp.data.forms import is_several
 from fedstas_dp.errors import DataError
+from privacy.subsets import base_rows
 
 _ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
 _NOWHERE = np.zeros(0, np.uint64)
@@ -44,7 +44,9 @@ def check_once(clients: Mapping[str, Any], test: Any, unit: Unit) -> None:
 def _places(source: Any, alive: list[Any]) -> np.ndarray:
     """A number for each record that has a place. It is equal where all the inputs' places are."""
     if isinstance(source, Dataset):  # A stream of unknown length has one place.
-        places = _in_dataset(source, np.arange(len(source) if isinstance(source, Sized) else 1))
+        bases = base_rows([source]) if isinstance(source, Sized) else [(source, [np.arange(1)])]
+        runs = (_in_dataset(data, rows) for data, taken in bases for rows in taken)
+        places = np.concatenate([_NOWHERE, *runs])
     elif not source:
         return _NOWHERE
     else:
@@ -57,15 +59,6 @@ def _places(source: Any, alive: list[Any]) -> np.ndarray:
 def _in_dataset(data: Any, rows: np.ndarray) -> np.ndarray:
     if not len(rows):
         return _NOWHERE
-    if isinstance(data, Sized) and rows.dtype.kind == "i":
-        rows = np.where(rows < 0, rows + len(data), rows)
-    if isinstance(data, Subset):
-        return _in_dataset(data.dataset, np.asarray(data.indices)[rows])
-    if isinstance(data, ConcatDataset):
-        parts = zip(data.datasets, pairwise([0, *data.cumulative_sizes]), strict=True)
-        return np.concatenate(
-            [_in_dataset(d, rows[(a <= rows) & (rows < b)] - a) for d, (a, b) in parts]
-        )
     if rows.dtype.kind not in "iu":  # The keys of a Dataset that takes names.
         rows = np.array([hash(str(key)) for key in rows.tolist()])
     start, step = _span(data.tensors[0]) if type(data) is TensorDataset else (0, 0)
