@@ -127,6 +127,7 @@ _READ_BY = {
     "text_column": ("table",),
     "person_column": ("table", "npz"),
     "id_column": ("table", "npz"),
+    "exact_ids": ("table", "npz"),
     "labels": ("table", "npz", "images"),
     "task": ("table", "npz"),
     "public_fraction": ("table", "npz", "images"),
@@ -169,6 +170,7 @@ class DataConfig(TableFormat):
     ] = ()
     person_column: Name | None = None
     id_column: Name | None = None
+    exact_ids: bool = False
     text_column: Name | None = None
     drop_columns: Names = ()
     categorical_columns: Names = ()

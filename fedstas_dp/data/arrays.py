@@ -87,11 +87,12 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
     (x, y), test = read_splits(found, path, [*id_arrays, *(f"{n}_test" for n in id_arrays)])
     x = as_inputs(x, config.token_ids, path)
     test = (as_inputs(test[0], config.token_ids, path), test[1]) if test else None
+    exact = config.exact_ids
     if id_arrays:
         ids = _ids(found.get(id_arrays[0]), len(y), f"{path}: {id_arrays[0]!r}")
         if unit == "person":
-            check_spellings(dict.fromkeys(ids), merged=True)
-        identities = id_hashes(ids)
+            check_spellings(dict.fromkeys(ids), merged=True, exact=exact)
+        identities = id_hashes(ids, exact)
     else:
         identities = array_identities(x, y, unit)
     if config.public_fraction and test:
@@ -101,7 +102,7 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
     if config.public_fraction or config.validation_fraction:
         if config.id_column:
             ids = _ids(found.get(id_arrays[-1]), len(y), f"{path}: {id_arrays[-1]!r}")
-            keys = mix(keys, id_hashes(ids))
+            keys = mix(keys, id_hashes(ids, exact))
         else:
             keys = mix(mix(keys, array_identities(x, y)), _label_hashes(y))
     chosen, rest = split(identities, config, "public_fraction", keys)
@@ -112,11 +113,12 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
         ("person", config.person_column) if unit == "person" else ("row id", config.id_column)
     )
     if name := (name or "").lower():
-        protected[kind] = id_hashes(_ids(found.get(name), len(y), f"{path}: {name!r}"))[rest]
+        ids = _ids(found.get(name), len(y), f"{path}: {name!r}")
+        protected[kind] = id_hashes(ids, exact)[rest]
     if test and name and (unit == "person" or f"{name}_test" in found):
         where = f"{path}: x_test is public, so its ids are checked, and '{name}_test'"
         published[kind] = id_hashes(
-            filter(None, _ids(found.get(f"{name}_test"), len(test[1]), where))
+            filter(None, _ids(found.get(f"{name}_test"), len(test[1]), where)), exact
         )
         if unit == "person" and np.isin(published[kind], identities).any():
             raise DataError(

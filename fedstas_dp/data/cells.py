@@ -7,7 +7,7 @@ refusal, never a different value.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
 import numpy as np
@@ -26,16 +26,23 @@ _ROUNDED_CODE = r"^-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)$"
 _NUMBER_LIKE = "[-+\u2212]?" + rf"[.,]?\d([\d.,]|{SPACE})*([eE][-+]?\d+)?"
 
 
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def canonical(text: str) -> str:
     """One spelling for a category: `2`, `2.0` and `2,0` are the same code, but `02` is not."""
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    text = _tidy(text)
     whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)
     return whole[1] if whole else text
 
 
-def listed(values: Sequence[str], key: str) -> tuple[str, ...]:
-    """The categories that `data.<key>` declares."""
+def listed(values: Sequence[str], key: str, *, apart: bool = False) -> tuple[str, ...]:
+    """The categories that `data.<key>` declares. With `apart`, it may list `2.0` and `2.00`."""
     spellings = tuple(map(canonical, values))
+    if apart:
+        counts = Counter(spellings)
+        spellings = tuple(_tidy(v) if counts[canonical(v)] > 1 else canonical(v) for v in values)
     if repeated := [value for value, count in Counter(spellings).items() if count > 1]:
         raise DataError(f"data.{key} lists {repeated[0]!r} twice")
     return spellings
@@ -55,14 +62,16 @@ def in_order(values: Iterable[str]) -> list[str]:
     return sorted(set(values), key=order_key)
 
 
-def distinct(table: RawTable, name: str) -> tuple[list[str], np.ndarray]:
+def distinct(
+    table: RawTable, name: str, spell: Callable[[str], str] = canonical
+) -> tuple[list[str], np.ndarray]:
     """The spellings in a column, and each row's index among them."""
     coded = table.cells(name).dictionary_encode()
     places = np.asarray(coded.indices)
     # One missing value makes a data frame store all of a column's long codes as floats.
     rounded = _mask(pc.match_substring_regex(coded.dictionary, _ROUNDED_CODE))
     table.refuse(rounded[places], name, "is a code that has lost digits. Save the column as text")
-    return [canonical(text) for text in coded.dictionary.to_pylist()], places
+    return list(map(spell, coded.dictionary.to_pylist())), places
 
 
 def markers(table: RawTable) -> set[str]:
@@ -71,7 +80,10 @@ def markers(table: RawTable) -> set[str]:
 
 def codes(table: RawTable, name: str, categories: Sequence[str]) -> np.ndarray:
     """Each row's index into `categories`, or MISSING or UNKNOWN."""
-    values, places = distinct(table, name)
+    apart = {canonical(each) for each in categories if canonical(each) != each}
+    values, places = distinct(
+        table, name, lambda text: _tidy(text) if canonical(text) in apart else canonical(text)
+    )
     return match(values, categories, markers(table))[places]
 
 
@@ -159,9 +171,11 @@ def plain_numbers(cells: pa.Array) -> np.ndarray | None:
 
 
 def _any_notation(table: RawTable, name: str, cells: pa.Array) -> np.ndarray:
-    """Decimal commas and digit groups. What is not a number becomes NaN."""
+    """Decimal commas, digit groups, and true and false. What is not a number becomes NaN."""
     decimal = table.form.decimal
     cells = pc.replace_substring(cells, "\u2212", "-")
+    truth = pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"]))
+    cells = pc.coalesce(truth.cast(cells.type), cells)
     group = {None: SPACE, ".": f"(,|{SPACE})", ",": rf"(\.|{SPACE})"}[decimal]
     grouped = pc.match_substring_regex(
         cells, rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{decimal or '.,'}]\d*)?$"

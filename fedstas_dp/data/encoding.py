@@ -5,6 +5,8 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -220,11 +222,33 @@ class Encoding(Settings):
             )
         except (OSError, ValidationError) as error:
             raise DataError(f"cannot read {path}: {error}") from None
+        if not form.header and "skip_rows" not in format:
+            self._check_skipped(table)
         for name in names if table.names or frame is not None else ():
             table.require(name, "needed by the encoding")
         if len(table) and (blank := table.rows[-1] + 1 - len(table)):
             log.warning("%s: %d rows with no value at all were left out", path, blank)
         return table
+
+    def _check_skipped(self, table: RawTable) -> None:
+        """The training files' `skip_rows` may drop a title or column names, but never a row."""
+        skip, absent = table.form.skip_rows, cells.markers(table)
+        numeric = any(isinstance(feature, Number) for feature in self.features)
+        for origin in (each for each in table.origins if each.skipped_lines):
+            first = next(origin.rows(), (0, 0, []))[2]
+            numbers = [k for k, cell in enumerate(first) if numeric and cells.looks_numeric(cell)]
+            lines = replace(origin, skipped_lines=0).rows()
+            for line, _, row in takewhile(lambda each: each[0] <= skip, lines):
+                if first and len(row) != len(first):
+                    continue
+                titled = len(row) > 2 and not any(row[1:])
+                named = any(row[k].lower() not in absent for k in numbers)
+                if not (titled or named) or any(map(cells.looks_numeric, row)):
+                    raise DataError(
+                        f"{origin.path}, line {line} may be a row, but the training files had "
+                        f"skip_rows = {skip}. State it for this file, as in --set skip_rows=0, "
+                        "or give a data frame"
+                    )
 
     def decode(self, outputs: Tensor) -> list[Any]:
         """A model's outputs as label names, or as numbers in the label's own units.

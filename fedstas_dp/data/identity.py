@@ -24,7 +24,11 @@ from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data import log
 from fedstas_dp.errors import DataError
 
-RESPELL = "Spell each person's id one way, and different persons' ids differently"
+RESPELL = (
+    "Spell each person's id one way, and different persons' ids differently. If a file's ids "
+    "are already so, set data.exact_ids = true"
+)
+_CODE = re.compile(r"\d\d+e\d+")  # No program writes a number so.
 _NUMBER = re.compile(r"([-+]?)(?=[.,]?\d)(\d*)(?:[.,](\d*))?(?:e([-+]\d{1,3}|\d\d?))?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u2019]\d{3})+")
 _EXPORTED = re.compile(r"-?(0|[1-9]\d*)([.,]0*)?|-?\d([.,]\d+)?[eE]\+?\d\d?\d?")
@@ -135,10 +139,13 @@ def split_note(config: DataConfig, key: str, use: str) -> str:
     return note
 
 
-def plain_id(spelling: str) -> str:
-    """What all spellings of an id have in common. That of a number is its exact value."""
+def plain_id(spelling: str, *, codes: bool = True) -> str:
+    """What all spellings of an id have in common. That of a number is its exact value.
+
+    With `codes`, `12e4` is not a number.
+    """
     text = spelling.casefold()
-    if text.isdigit():
+    if text.isdigit() or (codes and _CODE.fullmatch(text)):
         return text.lstrip("0") or "0"
     if _GROUPED.fullmatch(text) and not re.fullmatch(r"\d+[.,]000", text):
         return re.sub(r"\D", "", text)
@@ -165,8 +172,9 @@ def whole_number(spelling: str) -> str | None:
     return None if "e" in (digits := plain_id(spelling)) else digits
 
 
-def id_hashes(ids: Iterable[str]) -> np.ndarray:
-    return hashes(plain_id(value).encode(errors="backslashreplace") for value in ids)
+def id_hashes(ids: Iterable[str], exact: bool = False) -> np.ndarray:
+    keys = ids if exact else map(plain_id, ids)
+    return hashes(key.encode(errors="backslashreplace") for key in keys)
 
 
 def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, str, str]]:
@@ -174,13 +182,16 @@ def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, s
 
     `merged` says that the ids are matched by `id_hashes`. Where they are all whole numbers, two
     spellings of one value then leave no doubt. Among other ids, `1.1` and `1.10` may well differ.
+    `12e4` is in doubt beside `120000` only where most ids are numbers.
     """
     if merged and all(map(whole_number, ids)):
         return
-    first: dict[str, str] = {}
-    for place, value in enumerate(ids):
-        if (twin := first.setdefault(plain_id(value), value)) != value:
-            yield place, twin, value
+    numbers = sum(bool(_NUMBER.fullmatch(value.casefold())) for value in ids)
+    for codes in (True, False) if numbers >= len(ids) / 2 else (True,):
+        first: dict[str, str] = {}
+        for place, value in enumerate(ids):
+            if (twin := first.setdefault(plain_id(value, codes=codes), value)) != value:
+                yield place, twin, value
     for place, value in enumerate(ids):
         if value[-4:] in (".000", ",000") and _GROUPED.fullmatch(value):
             twin = first.get(re.sub(r"\D", "", value), value)
@@ -188,10 +199,10 @@ def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, s
                 yield place, twin, value
 
 
-def check_spellings(ids: Collection[str], *, merged: bool = False) -> None:
+def check_spellings(ids: Collection[str], *, merged: bool = False, exact: bool = False) -> None:
     """Refuse person ids that might make two units of one person."""
     for value in ("", "nan", "None"):  # A missing value, once it has been made a string.
         if value in ids:
             raise DataError(f"a person id is missing ({value!r}), and every row needs one")
-    for _, twin, value in twins(ids, merged=merged):
+    for _, twin, value in () if exact else twins(ids, merged=merged):
         raise DataError(f"the ids {twin!r} and {value!r} may or may not be one person. {RESPELL}")

@@ -22,7 +22,7 @@ def load(
     seed: int,
     *,
     unit: Unit = "record",
-    sites_per_person: int = 1,
+    sites_per_person: int | None = None,
     table: Any = None,
     public_rows: np.ndarray | None = None,
 ) -> FederatedData:
@@ -32,7 +32,8 @@ def load(
         config: The `data` section of a configuration.
         seed: The run's seed, which drives a simulated partition unless `data.seed` is set.
         unit: What the guarantee protects. "person" needs `data.person_column`.
-        sites_per_person: The most clients at which one person's rows are kept.
+        sites_per_person: The most clients at which one person's rows are kept. If unset it is 1,
+            and data that would lose many rows is refused.
         table: A data frame to read in place of the file at `data.path`.
         public_rows: The only rows that may be taken as public, as in `Placement.public`. A run
             gives those of its shared ledger.
@@ -86,7 +87,7 @@ def deal(
     config: DataConfig,
     seed: int,
     unit: Unit = "record",
-    sites_per_person: int = 1,
+    sites_per_person: int | None = None,
     split: Split = split,
 ) -> FederatedData:
     """Hold out the validation rows, and give each other row to its client."""
@@ -138,7 +139,7 @@ def deal(
         settings = placing_settings(config, seed, public.simulated)
         files = dataset.private_files, dataset.public_files
         placement = Placement(settings, given_up, *files, dataset.protected, dataset.published)
-    return FederatedData(records, public, placement, sites_per_person, unit, config)
+    return FederatedData(records, public, placement, sites_per_person or 1, unit, config)
 
 
 def _first_target(dataset: Dataset) -> np.ndarray:

@@ -116,10 +116,24 @@ def table_files(path: Path, apart: Collection[Path] = ()) -> dict[Path, dict[str
     """
     if not path.is_dir():
         return {path: {}}
+    _check_unversioned(path.resolve())
     files = _files_in(path, apart, {})
     if not files:
         raise DataError(f"{path} holds no file ending in {', '.join(SUFFIXES)}")
     return files
+
+
+def _check_unversioned(folder: Path) -> None:
+    """Refuse a table, or its folder of data, that keeps the old versions of its files."""
+    signs = {"Delta Lake": "_delta_log", "Hudi": ".hoodie*", "Iceberg": "metadata/*.metadata.json*"}
+    for kind, pattern in signs.items():
+        if any(folder.glob(pattern)):
+            raise DataError(
+                f"{folder} is a table of {kind}, whose files hold old versions of its rows. "
+                "Export the current version as Parquet or CSV, to another folder"
+            )
+    if "=" in folder.name or folder.name == "data":
+        _check_unversioned(folder.parent)
 
 
 def _files_in(
@@ -173,7 +187,10 @@ def read_raw_table(
                 table = table.append_column(name, pa.repeat(value, len(table)))
         cells, size = cells + len(table) * len(header), size + table.get_total_buffer_size()
         check_size(path, cells, size - 4 * cells)
-        header = ["" if re.fullmatch(ROW_NUMBERS, name) else name for name in header]
+        for k, name in enumerate(header):
+            if re.fullmatch(ROW_NUMBERS, name):
+                header[k] = ""
+                spare |= {str(k + 1)} if column_key(name) in spare else set()
         if wanted:
             spare |= {column_key(name or str(k + 1)) for k, name in enumerate(header)} - wanted
         spelled, table = _keyed(path, header, table, spare)
@@ -197,7 +214,7 @@ def read_raw_table(
             blank = blank[_is_empty(column.take(blank))]
     filled = np.delete(np.arange(len(joined)), blank)
     commas = any(origin.delimiter == ";" for origin in origins)
-    commas = commas or any(map(_has_decimal_comma, joined.columns))
+    commas = commas or any(_has_decimal_comma(joined[key]) for key in names.keys() - spare)
     return RawTable(joined, names, tuple(origins), starts, filled, filled, form, commas)
 
 

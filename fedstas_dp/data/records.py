@@ -114,13 +114,17 @@ def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def arrange(
-    owners: np.ndarray, clients: int, persons: np.ndarray | None = None, sites_per_person: int = 1
+    owners: np.ndarray,
+    clients: int,
+    persons: np.ndarray | None = None,
+    sites_per_person: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The rows to keep, in the order of `Records`, and its `offsets` and `persons`.
 
     `owners` and `persons` number each row's client and person. A person who is at more than
     `sites_per_person` clients stays at those that hold most of their rows. That choice reads no
-    other person's rows, so removing a person moves nobody else.
+    other person's rows, so removing a person moves nobody else. A limit that is not stated is 1,
+    and may not cost a tenth of all rows, or half of a client's.
     """
     if persons is None:
         offsets = offsets_of(np.bincount(owners, minlength=clients))
@@ -132,14 +136,24 @@ def arrange(
     person = runs // clients
     kept = np.empty(len(runs), bool)
     rank = np.arange(len(runs)) - np.searchsorted(person, person)
-    kept[np.lexsort((-lengths, person))] = rank < sites_per_person
+    kept[np.lexsort((-lengths, person))] = rank < (sites_per_person or 1)
+    lost = np.bincount(owners[~kept[run_of]], minlength=clients)
+    halved = (lost >= 20) & (2 * lost > np.bincount(owners, minlength=clients))
+    if sites_per_person is None and (halved.any() or lost.sum() >= max(20, len(owners) / 10)):
+        raise DataError(
+            f"{len(np.unique(person[~kept])):,} person ids are at several clients, so "
+            f"{lost.sum():,} of {len(owners):,} rows would be left out. If each client numbers its "
+            "own persons, make the ids differ, as by putting the client's name before each. If "
+            "they are the same persons, set sites_per_person to the most clients that one is at, "
+            "or to 1 to leave those rows out"
+        )
     if not kept.all():
         log.warning(
             "%d persons are at more clients than sites_per_person = %d allows. They stay where "
             "they have most rows, and their other %d rows are left out",
             len(np.unique(person[~kept])),
-            sites_per_person,
-            lengths[~kept].sum(),
+            sites_per_person or 1,
+            lost.sum(),
         )
     rows = np.flatnonzero(kept[run_of])
     rows = rows[np.lexsort((first[run_of[rows]], owners[rows]))]
@@ -153,7 +167,7 @@ def from_clients(
     test: Any = None,
     *,
     unit: Unit = "record",
-    sites_per_person: int = 1,
+    sites_per_person: int | None = None,
 ) -> FederatedData:
     """Gather your own data for a run.
 
@@ -168,7 +182,8 @@ def from_clients(
             lengths. A Dataset is read whenever one of its records is drawn.
         test: Evaluation data in the same form. It is taken as public.
         unit: What the guarantee protects. "person" needs `person_ids` at every client.
-        sites_per_person: The most clients at which one person's rows are kept.
+        sites_per_person: The most clients at which one person's rows are kept. If unset it is 1,
+            and data that would lose many rows is refused.
     """
     if isinstance(clients, Mapping):
         keys = sorted(clients, key=str)
@@ -201,4 +216,4 @@ def from_clients(
     unprotected = (_AS_GIVEN, *["The evaluation data is taken as public."] * bool(held))
     facts = names, tuple(shape), None, task, held, None, unprotected
     public = PublicData(*facts, columns=column_names([*sources, test]))
-    return FederatedData(records, public, sites_per_person=sites_per_person)
+    return FederatedData(records, public, sites_per_person=sites_per_person or 1)

@@ -57,11 +57,14 @@ def fit_encoding(config: DataConfig, columns: Sequence[str], public: RawTable | 
             "file, so list the columns in data.numeric_columns and data.categorical_columns"
         )
     regression = config.task == "regression"
+    labels = () if regression else _labels(config, public)
+    lists = [labels, *(each.categories for each in features if isinstance(each, Categories))]
+    plain = all(cells.canonical(value) == value for values in lists for value in values)
     return Encoding(
-        version=1 if all(type(each) in (Number, Categories) for each in features) else 2,
+        version=1 if plain and all(type(each) in (Number, Categories) for each in features) else 2,
         input_shape=(sum(feature.width for feature in features),),
         features=tuple(features),
-        labels=() if regression else _labels(config, public),
+        labels=labels,
         target=_target(config, public) if regression else None,
         label_column=config.label_column,
         label_threshold=config.label_threshold,
@@ -85,7 +88,7 @@ def _declared(name: str, column: Column) -> Number | Categories:
     if column.dates:
         first, last = (cells.day(bound.isoformat()) for bound in column.dates)
         return _as_date(_ranged(name, (first, last + 1), RANGE_LIMIT, flag=True))
-    categories = cells.listed(column.categories or (), f"columns.{name}")
+    categories = cells.listed(column.categories or (), f"columns.{name}", apart=True)
     return Categories(name=name, categories=categories, declared=True)
 
 
@@ -182,7 +185,7 @@ def _labels(config: DataConfig, public: RawTable | None) -> tuple[str, ...]:
     if config.label_threshold is not None:
         return f"at most {config.label_threshold:g}", f"above {config.label_threshold:g}"
     if config.labels:
-        return cells.listed(config.labels, "labels")
+        return cells.listed(config.labels, "labels", apart=True)
     if public is None:
         raise DataError("the label set may not come from private rows: list it in data.labels")
     values = _seen(public, name)

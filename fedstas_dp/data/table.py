@@ -1,5 +1,6 @@
 """A table's rows split into public and private, encoded, and assigned to their clients."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from fedstas_dp.data import cells, client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
 from fedstas_dp.data.identity import Split, id_hashes, mix, split_note
-from fedstas_dp.data.overlap import CONTENT, KnownRows, Marks, check_not_copied, check_read_once
+from fedstas_dp.data.overlap import CONTENT, Marks, check_not_copied, check_read_once, copied_parts
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
-from fedstas_dp.data.table_file import NAMING_ROLES, column_key, column_roles, stem
+from fedstas_dp.data.table_file import NAMING_ROLES, ROW_NUMBERS, column_key, column_roles, stem
 from fedstas_dp.errors import DataError
 
 _FEATURE_ROLES = (None, "columns", "categorical_columns", "numeric_columns")
@@ -34,7 +35,8 @@ def read_table(
         raise DataError(f"data.path: {path} has no rows")
     if whole.names:
         for role, name in column_roles(config):
-            if role != "drop_columns" or not name.isdigit():  # A number may mean an unnamed column.
+            unnamed = re.fullmatch(rf"\d+|{ROW_NUMBERS}", name)
+            if role != "drop_columns" or not unnamed:
                 whole.require(name, f"data.{role}")
     columns = feature_columns(config, whole)
     tables = {key: read_rows(config, file) for key, file in given.items()}
@@ -48,8 +50,9 @@ def read_table(
     contents = table_identity.row_contents(whole)
     _check_files_differ(whole, contents)
 
-    files = [stem(origin.path) for origin in whole.origins] if is_client_folder(path) else None
-    own_clients = config.client_column is not None or (files and not config.partition_keys())
+    by_file = is_client_folder(path) and not (config.client_column or config.partition_keys())
+    files = [stem(origin.path) for origin in whole.origins] if by_file else []
+    own_clients = config.client_column is not None or bool(files)
     if config.client_names and not own_clients:
         raise DataError("data.client_names needs data.client_column, or one file for each client")
     if id_column := config.person_column or config.id_column:
@@ -57,7 +60,7 @@ def read_table(
         for key, table in tables.items():
             _check_apart(whole, table, key, id_column, "person" if unit == "person" else None)
     else:
-        apart = bool(own_clients) or unit != "client"
+        apart = own_clients or unit != "client"
         identities = table_identity.by_content(whole, contents, files, number_copies=apart)
     keys = identities
     if config.person_column and (config.public_fraction or config.validation_fraction):
@@ -89,7 +92,7 @@ def read_table(
         validation = private.select(split(identities, config, "validation_fraction", keys[rest])[0])
         sources = [table for table in (public, test, validation) if table]
         clients = client_list.by_column(config, private, sources, unit)
-    elif files and own_clients:
+    elif files:
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
 
@@ -184,25 +187,27 @@ def _published(
 
 
 def _check_files_differ(table: RawTable, contents: np.ndarray) -> None:
-    """Refuse a file that repeats another, or that was mostly taken from the largest."""
+    """Refuse a file that repeats another, or that overlaps the others."""
     if len(table.origins) < 2:
         return
     parts = np.split(contents, np.searchsorted(table.rows, table.starts[1:]))
-    largest = int(np.argmax(list(map(len, parts))))
-    known = KnownRows(parts[largest])
+    pair = None
     first: dict[tuple[int, Path | None], int] = {}
     for k, part in enumerate(parts):
         path = table.origins[k].path
         # Files of a few distinct rows can be equal by chance, so they also need the same name.
         name = None if len(np.unique(part)) >= 20 else path.parent / stem(path)
         other = first.setdefault((int(mix(part, "file").sum()), name), k) if len(part) else k
-        if other == k != largest and known.hold_most_of(part):
-            other = largest
         if other != k:
-            raise DataError(
-                f"{path} repeats the rows of {table.origins[other].path}, so each would count "
-                "twice, and have less protection. Keep each row in one file"
-            )
+            pair = other, k
+            break
+    if pair := pair or copied_parts(parts):
+        earlier, later = (table.origins[k].path for k in sorted(pair))
+        raise DataError(
+            f"{later} repeats the rows of {earlier}, or many of them, so those would count twice, "
+            "and have less protection. Keep each row in one file. If equal rows are different "
+            "records, add a column that tells them apart"
+        )
 
 
 def _check_apart(

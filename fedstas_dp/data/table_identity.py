@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedstas_dp.config.data import TableFormat
+from fedstas_dp.config.data import DataConfig, TableFormat
 from fedstas_dp.data import cells
 from fedstas_dp.data.identity import RESPELL, hashes, id_hashes, mix, numbered, twins
 from fedstas_dp.data.raw_table import RawTable
@@ -31,7 +31,7 @@ def row_contents(table: RawTable, keys: Iterable[str] | None = None) -> np.ndarr
 
 
 def by_content(
-    table: RawTable, contents: np.ndarray, files: list[str] | None, *, number_copies: bool = True
+    table: RawTable, contents: np.ndarray, files: list[str], *, number_copies: bool = True
 ) -> np.ndarray:
     """Identities from content. `files` names the client of each file, where files are clients."""
     groups = np.zeros(len(table), np.int64)
@@ -61,23 +61,32 @@ def by_column(
     """Identities from a column of ids. Letter case and a number's notation do not count.
 
     With `one_spelling`, ids that might be one person or two are refused, since the wrong choice
-    would break the bound on a person.
+    would break the bound on a person. Neither holds for ids that are declared exact.
     """
-    spellings, places = cells.distinct(table, name)
+    exact = _is_exact(table, name)
+    spellings, places = cells.distinct(table, name, str if exact else cells.canonical)
     if not may_be_missing:
         missing = cells.match(spellings, (), cells.markers(table)) == cells.MISSING
         table.refuse(missing[places], name, "is missing, and every row needs an id")
-    if one_spelling:
+    if one_spelling and not exact:
         for k, twin, _ in twins(spellings):
             table.refuse(places == k, name, f"may or may not be the person {twin!r}. {RESPELL}")
-    return id_hashes(spellings)[places]
+    return id_hashes(spellings, exact)[places]
 
 
 def named_in(table: RawTable, name: str) -> np.ndarray:
     """The identities that a column holds, if the table has it. An empty cell names nobody."""
-    spellings = cells.distinct(table, name)[0] if column_key(name) in table.names else []
-    absent = cells.markers(table)
-    return id_hashes(value for value in spellings if value.casefold() not in absent)
+    exact, absent = _is_exact(table, name), cells.markers(table)
+    spell = str if exact else cells.canonical
+    spellings = cells.distinct(table, name, spell)[0] if column_key(name) in table.names else []
+    return id_hashes((value for value in spellings if value.casefold() not in absent), exact)
+
+
+def _is_exact(table: RawTable, name: str) -> bool:
+    """Whether `data.exact_ids` covers this column."""
+    form = table.form
+    assert isinstance(form, DataConfig)
+    return form.exact_ids and name in (form.person_column, form.id_column)
 
 
 def _cell_hashes(text: pa.Array) -> np.ndarray:

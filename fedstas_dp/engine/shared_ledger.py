@@ -29,7 +29,7 @@ from safetensors.numpy import load_file, save
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import CONTENT, KnownRows, Marks
+from fedstas_dp.data.overlap import CONTENT, Marks, share_rows
 from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
@@ -80,7 +80,7 @@ def _placed(config: Config, data: FederatedData) -> Placement | None:
     return Placement(settings, np.zeros(0, np.uint64))
 
 
-def load_for(config: Config, table: Any = None) -> FederatedData:
+def load_for(config: Config, table: Any = None, resume: bool = False) -> FederatedData:
     """A run's data. Rows that its shared ledger has not had as public stay private."""
     path, settings, public = config.budget.ledger, config.data, None
     if path and _is_started(path) and (settings.public_fraction or settings.validation_fraction):
@@ -88,8 +88,13 @@ def load_for(config: Config, table: Any = None) -> FederatedData:
         # `open_shared` refuses other settings, and names them.
         if stored and _splitting(config).items() <= stored.settings.items():
             public = np.array(stored.public, np.uint64)
-    units: dict[str, Any] = {"unit": config.unit, "sites_per_person": config.person_sites}
-    return load(settings, config.seed, **units, table=table, public_rows=public)
+    return load(settings, config.seed, **units(config, resume), table=table, public_rows=public)
+
+
+def units(config: Config, resume: bool) -> dict[str, Any]:
+    """The unit and its limit, for a reader. A run that has begun keeps to the default limit."""
+    sites = config.person_sites if resume else config.sites_per_person
+    return {"unit": config.unit, "sites_per_person": sites}
 
 
 @contextmanager
@@ -179,8 +184,14 @@ def check_charged(path: Path, folders: Sequence[Path]) -> None:
 def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
     """The marks of what this run or an earlier one protects. None of it may be public now."""
     stored, nothing = Path(f"{path}.protected"), np.zeros(0, np.uint64)
+    spent = old is not None and old.charges
+    if old is not None and spent and _stored(old) and not stored.exists():  # Version 1 had none.
+        raise LedgerError(
+            f"{stored} is missing, so rows that earlier runs protected could be published. It "
+            "must move with the ledger. Restore it"
+        )
     try:
-        marks = load_file(stored) if old is not None and old.charges and stored.exists() else {}
+        marks = load_file(stored) if spent and stored.exists() else {}
     except SafetensorError:
         raise LedgerError(f"{stored} is damaged. Restore it") from None
     advice = "the total would no longer cover it. Take public or test data from elsewhere"
@@ -194,7 +205,7 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
     for kind, found in (pair for each in placed.published for pair in reversed(each.items())):
         earlier = marks.get(kind, nothing)
         if (
-            KnownRows(earlier).hold_most_of(found)
+            share_rows(earlier, found, f"The public data, against the earlier runs on {path}")
             if kind == CONTENT
             else np.isin(found, earlier).any()
         ):
@@ -207,7 +218,7 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
     for kind, found in (placed.protected | {"file": own}).items():
         found = found[~np.isin(found, np.concatenate([each.get(kind, nothing) for each in public]))]
         earlier = marks.get(kind, nothing)
-        found = found[~np.isin(found, earlier)]  # `KnownRows` counts the copies within one run.
+        found = found[~np.isin(found, earlier)]  # `share_rows` counts the copies within one run.
         marks[kind] = np.sort(np.append(earlier, found if kind == CONTENT else np.unique(found)))
     return marks
 
@@ -306,6 +317,8 @@ def _follow_rows(
             return old.terms.records
     if dry_run:
         return ""
+    if not (marks := Path(f"{path}.protected")).exists():  # The run may stop before it writes them.
+        write_whole(marks, save({}), 0o600)
     _carry_over(old, names, stored or _Stored.model_validate_json(records))
     return _follow_rows(Ledger.open(path), config, data, records)
 

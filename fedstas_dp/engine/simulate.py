@@ -22,7 +22,7 @@ from fedstas_dp.engine.magnitudes import check_magnitudes
 from fedstas_dp.engine.plugins import Metrics, Plugins
 from fedstas_dp.engine.progress_bar import progress_bar
 from fedstas_dp.engine.results import Result
-from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use
+from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use, units
 from fedstas_dp.engine.training import Callback, OnRound, Training, open_run
 from fedstas_dp.engine.version1 import Handover, leaking_split
 from fedstas_dp.errors import ConfigError
@@ -97,13 +97,13 @@ def run(
         config = load_config(config, settings)
     void_because = None
     if table is not None:
-        clients = load_for(config, table)
+        clients = load_for(config, table, resume)
     config = _describing(config, clients)
     from_files = clients is None or isinstance(clients, FederatedData)
     if folder and resume and from_files and (old := leaking_split(folder, config)):
         clients, void_because = old
     job, data, prepared = _prepare(
-        config, model, clients, test, loss, rule, optimizer, metrics, releases
+        config, resume, model, clients, test, loss, rule, optimizer, metrics, releases
     )
     if not resume:
         check_magnitudes(job, prepared)
@@ -156,7 +156,7 @@ def check(config: Source = None, *, resume: bool = False, **arguments: Any) -> s
     own = {name: arguments.pop(name, None) for name in (*names, "on_round", "callback", "progress")}
     named = _named(own["model"], own["loss"], own["rule"], own["optimizer"])
     config = _describing(load_config(config, arguments | named), own["clients"])
-    job, data, prepared = _prepare(config, *(own[name] for name in names))
+    job, data, prepared = _prepare(config, resume, *(own[name] for name in names))
     if not resume:
         check_magnitudes(job, prepared)
     if not config.budget.ledger:
@@ -181,22 +181,27 @@ def _describing(config: Config, clients: Clients | None) -> Config:
 
 
 def _prepare(
-    config: Config, model: Any, clients: Clients | None, test: Any, loss: Any, *plugins: Any
+    config: Config,
+    resume: bool,
+    model: Any,
+    clients: Clients | None,
+    test: Any,
+    loss: Any,
+    *plugins: Any,
 ) -> tuple[Job, FederatedData, Records]:
     """The checked job, its data, and the records as the model takes them."""
     resolved = Plugins.resolve(config, *(None if isinstance(p, str) else p for p in plugins))
-    units: dict[str, Any] = {"unit": config.unit, "sites_per_person": config.person_sites}
     if isinstance(clients, FederatedData):
         if test is not None:
             raise ConfigError("loaded data has its own test set; give `test` to `from_clients`")
         data = clients
-        data.check_unit(**units)
+        data.check_unit(config.unit, config.person_sites)
     elif clients is not None:
-        data = from_clients(clients, test, **units)
+        data = from_clients(clients, test, **units(config, resume))
     elif test is not None:
         raise ConfigError("`test` goes with `clients`; for files, use the data section")
     else:
-        data = load_for(config)
+        data = load_for(config, resume=resume)
     like, module = (data.records.inputs, data.records.targets), model
     job = Job(config, data.public, like, None if isinstance(model, str) else module, loss, resolved)
     if clients is not None and not isinstance(clients, FederatedData):

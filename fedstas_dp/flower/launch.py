@@ -53,12 +53,13 @@ def run_local(config: Config, out: Path, **options: Any) -> Result:
     asked = config.unit != "client" or config.data.name in BENCHMARK_RECORDS
     if asked and config.data.clients is None and config.data.nominal_shape()[0] is not None:
         defaults["data.clients"] = LOCAL_SITES
+    stated = config.person_sites if options.get("resume") else config.sites_per_person
     if config.unit == "person":  # The data is dealt here, so the limit is enforced.
         defaults["sites_per_person"] = config.person_sites
     config = load_config(config, defaults)
     if options.get("resume") and (old := leaking_split(out, config)):
         return coordinate(config, old[0], _no_sites, out, void_because=old[1], **options)
-    data = load(config.data, config.seed, unit=config.unit, sites_per_person=config.person_sites)
+    data = load(config.data, config.seed, unit=config.unit, sites_per_person=stated)
     names = data.public.names
     if len(names) > MOST_LOCAL_SITES:
         raise ConfigError(

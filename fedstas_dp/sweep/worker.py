@@ -83,7 +83,7 @@ def carry_out(deadline: float, job: Job, locks: Locks, supplied: Supplied) -> bo
 def data_key(config: Config) -> str:
     """Equal for runs that load the same data."""
     seed = config.seed if config.data.seed is None else config.data.seed
-    return f"{config.data.model_dump_json()} {seed} {config.unit} {config.person_sites}"
+    return f"{config.data.model_dump_json()} {seed} {config.unit} {config.sites_per_person}"
 
 
 def forget_data() -> None:
@@ -103,6 +103,6 @@ def _keywords(job: Job, locks: Locks, supplied: Supplied) -> Iterator[dict[str, 
             config, key = job.config, f"{locks} {data_key(job.config)}"  # Locks name the sweep.
             if key not in _loaded:
                 forget_data()
-                _loaded[key] = load_for(config)
+                _loaded[key] = load_for(config, resume=(job.folder / "private").is_dir())
             keywords["clients"] = _loaded[key]
         yield keywords

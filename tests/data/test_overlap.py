@@ -7,7 +7,7 @@ from PIL import Image
 
 from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import KnownRows
+from fedstas_dp.data.overlap import copied_parts, share_rows
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.errors import DataError
 
@@ -50,6 +50,18 @@ class TestPersonIds:
         by_ids(source, [first, "0e12", "0e34", "1e99999999999999999999", "3"])
         with pytest.raises(DataError, match="may or may not be"):
             by_ids(source, [first, *others])
+
+    def test_codes_are_not_numbers(self, source):
+        assert len(by_ids(source, ["9890e2", "0989e3", *"abc"]).records.persons) == 6
+
+    def test_ids_may_be_exact(self, source):
+        ids, exact = (
+            ["aB", "Ab", "1.1", "1.10", "1", "1.0"],
+            {"person_column": "who", "exact_ids": True},
+        )
+        assert len(by_ids(source, ids, ["ab"], **exact).records.persons) == 7
+        with pytest.raises(DataError, match="cannot be protected"):
+            by_ids(source, ids, ["1.0"], **exact)
 
     def test_a_private_person_has_no_test_rows(self, source):
         by_ids(source, ["0", "7"], ["", "8"])
@@ -107,7 +119,51 @@ def test_copied_rows_are_refused(tmp_path, size, taken):
 def test_rows_that_are_equal_by_chance_are_accepted(size, values):
     draw = np.random.default_rng(0).integers
     for public in [12, 50, 1000] * 30:
-        assert not KnownRows(draw(values, size=size)).hold_most_of(draw(values, size=public))
+        assert not share_rows(draw(values, size=size), draw(values, size=public), "test")
+    assert not copied_parts(list(draw(values, size=(50, size))))
+
+
+def test_an_overlap_is_refused_in_either_direction_and_a_few_rows_are_counted(caplog):
+    rows, common = np.arange(1, 10_001), np.zeros(9000, int)
+    for other in rows[:400], rows + 9000, rows[:400].repeat(3), np.append(rows + 9000, common):
+        assert share_rows(rows, other, "test") and share_rows(other, rows, "test")
+    assert not share_rows(rows, rows + 9950, "test")
+    assert "50 of its 10000 rows" in caplog.text
+
+
+def test_a_part_is_compared_with_all_others():
+    parts = list(np.arange(200_000).reshape(2000, 100))
+    assert set(copied_parts([np.arange(-900, 0), *parts, parts[7][1:]])) == {8, 2001}
+    assert copied_parts([part[k:] for part in parts for k in range(3)])
+
+
+@pytest.mark.parametrize("sign", ["_delta_log/0.json", ".hoodie/x", "metadata/v1.metadata.json"])
+def test_versioned_tables_are_refused(tmp_path, sign):
+    for file in sign, "data/part-0.csv":
+        (tmp_path / file).parent.mkdir()
+        ROWS.to_csv(file, index=False)
+    for path in ".", "data":
+        with pytest.raises(DataError, match="Export the current"):
+            load(DataConfig(**TABLE, path=path), 0)
+
+
+@pytest.mark.parametrize(
+    "clients", [{"client_column": "y2", "client_names": "0,1"}, {"clients": 2}]
+)
+def test_a_row_does_not_follow_the_name_of_its_chunk(tmp_path, clients):
+    def identities(cut):
+        ROWS.assign(y2=0)[:cut].to_csv("data_0.csv", index=False)
+        ROWS.assign(y2=0)[cut:].to_csv("data_1.csv", index=False)
+        return set(load(DataConfig(**TABLE, path=".", **clients), 0).records.identities)
+
+    assert identities(100) == identities(200)
+
+
+def test_clients_that_each_number_their_persons_are_refused():
+    clients = [(np.ones((n, 1), np.float32), np.arange(n) % 2, np.arange(n)) for n in (900, 30)]
+    with pytest.raises(DataError, match=r"numbers its own persons.*set sites_per_person"):
+        from_clients(clients, unit="person")
+    assert len(from_clients(clients, unit="person", sites_per_person=1).records.targets) == 900
 
 
 def test_hard_links_are_refused(tmp_path):

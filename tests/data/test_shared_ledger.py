@@ -52,6 +52,13 @@ def test_a_ledger_keeps_to_one_person_column(shared):
         shared(rows, **data, person_column="patient", drop_columns="id")
 
 
+def test_a_ledger_needs_its_protected_marks(shared, tmp_path):
+    shared().charge([0], RELEASE)
+    (tmp_path / "total.jsonl.protected").unlink()
+    with pytest.raises(LedgerError, match="must move with the ledger"):
+        shared()
+
+
 def test_an_edit_makes_no_protected_row_public(shared):
     def public(data):
         return set(data.public.test[0][:, 0].tolist())

@@ -344,3 +344,22 @@ def test_a_damaged_file_is_named(read, tmp_path, name):
     (tmp_path / name).write_bytes(gzip.compress(CLEAN.encode())[:-30])
     with pytest.raises(DataError, match=name):
         read(path=tmp_path / name)
+
+
+def test_ordinary_columns_are_read(read):
+    text = 'sick,Unnamed: 0,asked,code,flag,gravity\nno,5,"1,2",250.00,True,1.005\n'
+    settings = {"columns": {"code": {"categories": ["250", "250.0", "250.00"]}}}
+    data = read(text, **SITE | settings, drop_columns=["Unnamed: 0", "asked"])
+    assert data.records.inputs[0].tolist() == pytest.approx([0, 0, 1, 1, 0, 1.005, 0])
+
+
+def test_an_inherited_skip_drops_no_row(read, tmp_path):
+    form = {"header": False, "skip_rows": 1, "column_names": "a,b,sick", "columns": {}}
+    encoding = Encoding.model_validate(read("Title\n1,2,no\n", **SITE | form).public.encoding)
+    for top in "Title", "a,b":
+        (tmp_path / "new.csv").write_text(f"{top}\n1,2\n3,4\n")
+        assert len(encoding.transform(tmp_path / "new.csv")) == 2
+    (tmp_path / "new.csv").write_text("1,2\n3,4\n")
+    with pytest.raises(DataError, match="line 1 may be a row"):
+        encoding.transform(tmp_path / "new.csv")
+    assert len(encoding.transform(tmp_path / "new.csv", skip_rows=0)) == 2
