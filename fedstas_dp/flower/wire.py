@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from fedstas_dp.config.base import Settings
 from fedstas_dp.config.features import Features
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.placement import placing_settings
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.protocol.input_map import InputMap
 from fedstas_dp.protocol.requests import Request
@@ -36,6 +37,7 @@ REFUSALS = {
     "simulation": "only one side has a noise_seed",
     "name": "it has another name",
     "encoding": "its features or labels are encoded differently",
+    "partition": "it deals simulated clients with another seed or other data settings",
     "model": "its settings do not allow this model, or it builds another",
     "unit": "it protects another unit, or needs a larger sites_per_person",
     "trust": "it needs a stronger trust model, or more colluders",
@@ -128,6 +130,8 @@ class Invitation(_InRun):
     encoding: dict[str, Any]
     sites: dict[str, Digest]
     """The digest of each site's public key, by name."""
+    partition: dict[str, Any]
+    """The server's `partition_terms`, which bind a site that takes a simulated share."""
 
 
 class ReleaseRequest(_InRun):
@@ -193,6 +197,13 @@ class ReplyHeader(_Header):
 def input_map_digest(input_map: InputMap) -> str:
     arrays = input_map.arrays().values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def partition_terms(config: Config, sites: int) -> dict[str, Any]:
+    """The settings that deal rows to simulated clients. Shares that differ in one may overlap."""
+    dealt = {"public_fraction": 0, "validation_fraction": 0}  # Neither moves a user's row.
+    data = config.data.model_copy(update=dealt | {"clients": config.data.clients or sites})
+    return placing_settings(data, config.seed if data.seed is None else data.seed, simulated=True)
 
 
 def check_unit(config: Config) -> None:

@@ -83,13 +83,32 @@ def test_a_local_federation_refuses_changed_data(start, folder, when):
             start("c.csv", change)
 
 
-def test_a_site_keeps_its_share_of_a_simulated_partition(folder):
-    keys.make_site(site := folder / ".site", "client-0")
-    settings = {"data": {**SCHEMA, "path": folder / "c.csv", "clients": 2}, "budget.epsilon": 3}
-    for _ in range(2):
-        Responder(load_config(settings), site)
+def test_a_site_keeps_its_share_of_a_simulated_partition(wires, folder):
+    settings = {"data": {**SCHEMA, "path": folder / "c.csv"}, "rounds": 1}
+    federation = wires(settings, folder / ".sites", own={0: {"seed": 1}})
+    federation.own = {}  # It has joined no run, so it may still change.
+    federation.restart(0)
+    federation.train()
+    federation.restart(0)
+    federation.own = {0: {"seed": 1}}
     with pytest.raises(RunError, match="other rows"):
-        Responder(load_config(settings, {"seed": 1}), site)
+        federation.restart(0)
+
+
+@pytest.mark.parametrize("own", [{"seed": 1}, {"data.clients": 4}])
+def test_a_site_that_deals_the_rows_differently_stops_the_run(wires, own):
+    federation = wires(own={1: own})
+    with pytest.raises(RunError, match=r"'client-1'.*deals simulated clients.*Nothing is spent"):
+        federation.train()
+
+
+def test_a_site_can_spend_its_whole_budget_in_one_round(wires):
+    federation = wires({"rounds": 1, "input_statistics": False, "evaluation.holdout": 0})
+    federation.checked(federation.train())
+    assert all(
+        site.total.spend() > 0.9 * federation.config.budget.epsilon
+        for site in federation.sites.values()
+    )
 
 
 def test_sites_whose_names_match_the_same_rows_are_refused(folder):

@@ -37,11 +37,12 @@ from fedstas_dp.flower.wire import (
     Results,
     RunTerms,
     is_other_version,
+    partition_terms,
 )
 from fedstas_dp.protocol.federation import Broadcast
 from fedstas_dp.protocol.requests import SizeRequest
 from fedstas_dp.protocol.statistic import Statistic
-from privacy import Budget, BudgetExceeded, PrivacyError
+from privacy import Budget, BudgetExceeded, Ledger, PrivacyError
 from privacy.auditing.result import printable
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,9 @@ class Responder:
         self._records, self._public = own_data(config, self.name)
         self._warn_if_empty()
         dealt = self._public.simulated and config.data.partition_keys()
-        if (dealt and len(self._public.names) > 1) or (folder / SHARE).exists():
+        clients = len(self._public.names)
+        self._partition = partition_terms(config, clients) if dealt and clients > 1 else None
+        if (folder / SHARE).exists():
             pin_share(folder, self._records)
         self._encoding = Encoding.model_validate(self._public.encoding)
         task = self._task(config)
@@ -115,9 +118,19 @@ class Responder:
             arrays = {}
         else:
             arrays = self._release(message, arrays)
-        can_pay, least = self.total.can_pay(0, message.next_update), self._config.min_cohort or 1
+        assert self._joined is not None
+        total = self._total_for(self._joined.expected, message.terms)
+        can_pay, least = total.can_pay(0, message.next_update), self._config.min_cohort or 1
         header = ReplyHeader(can_pay=can_pay, session=self._peers.session, min_cohort=least)
         return header.packet(arrays)
+
+    def _total_for(self, expected: ExpectedReleases, terms: RunTerms) -> Ledger:
+        """The total or, while it has no filter, a stand-in with the one this run would give it."""
+        if self.total.gate is not None:
+            return self.total
+        trial = Ledger(self.total.terms.budget, [self.name], scope=self.total.terms.scope)
+        trial.freeze(partial(total_filter, expected, terms, self._config.budget.gate))
+        return trial
 
     def _join(self, invitation: Invitation) -> None:
         terms, encoding = invitation.terms, Encoding.model_validate(invitation.encoding)
@@ -125,9 +138,11 @@ class Responder:
         if self._encoder:  # A run names an encoder by its revision, and never by a path.
             own = own.model_copy(update={"features": self._encoder})
         check_run(own, terms, invitation.expected, self._statistics)
+        if self._partition not in (None, theirs := invitation.partition):
+            raise Refusal("partition", f"The run has {theirs}, and this site {self._partition}")
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
-        if not self.total.can_pay(0, invitation.next_update):
+        if not self._total_for(invitation.expected, terms).can_pay(0, invitation.next_update):
             raise Refusal("budget")
         if not self._joined or self._joined[:2] != (terms, encoding):
             records = aligned(self._records, self._encoding, encoding)
@@ -141,6 +156,8 @@ class Responder:
                 raise Refusal("model", "The same settings build other layers or frozen weights")
             records = held_out(records, terms.holdout, self._config.data.seed)
             records = task.prepare(records, refuse=False)
+            if self._partition:  # Not sooner, so that a site that was refused can correct its seed.
+                pin_share(self._folder, self._records)
             ledger = run_ledger(self._folder, terms, self.total)
             site = Site(
                 run_holdout(self._folder, terms, records),

@@ -31,6 +31,7 @@ class Messenger:
     Args:
         plan: Gives the plan or, before there is one, its dry run.
         encoding: The content of `encoding.json`.
+        partition: The run's `partition_terms`.
         note: Told of each failure, with the site and what it did.
         timeout: Seconds to wait for a reply.
     """
@@ -42,6 +43,7 @@ class Messenger:
         terms: RunTerms,
         plan: Callable[[], Plan],
         encoding: dict[str, Any],
+        partition: dict[str, Any],
         note: Callable[[int, str], None],
         timeout: float,
     ) -> None:
@@ -50,7 +52,7 @@ class Messenger:
         self._keys = [key_digest(key) for key in transport.keys]
         self._input_maps: dict[str, str | None] = {}  # The one that each session is known to hold.
         self._last_updates: dict[int, Mechanism] = {}
-        self._charges_read = 0
+        self._charges_read, self._partition = 0, partition
         columns = [feature["name"] for feature in encoding.get("features", ())]
         self.availability = Availability(
             transport, self._names, self._invitation, note, columns, timeout
@@ -97,6 +99,7 @@ class Messenger:
                 cohort=plan.initial.cohort, releases=(*plan.releases, updates)
             ),
             encoding=self._encoding,
+            partition=self._partition,
             sites=dict(zip(self._names, self._keys, strict=True)),
         ).packet()
 

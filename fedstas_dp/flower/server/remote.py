@@ -13,7 +13,7 @@ from fedstas_dp.config.schema import Config
 from fedstas_dp.errors import RunError
 from fedstas_dp.flower.server.messenger import Messenger
 from fedstas_dp.flower.server.state import AskedSize, ServerState
-from fedstas_dp.flower.wire import Arrays, RunTerms, Transport
+from fedstas_dp.flower.wire import Arrays, RunTerms, Transport, partition_terms
 from fedstas_dp.protocol.federation import Broadcast, Reply
 from fedstas_dp.protocol.masking import MaskError, unmask
 from fedstas_dp.protocol.plan import Plan
@@ -55,7 +55,10 @@ class RemoteSites:
         self.ledger, self.finished = ledger, False
         self._config, self._scope, self._timeout = config, terms.scope, timeout
         self._path, self._state = state, ServerState.load(state, ledger)
-        self._messenger = Messenger(transport, ledger, terms, plan, encoding, self._note, timeout)
+        partition = partition_terms(config, len(ledger))
+        self._messenger = Messenger(
+            transport, ledger, terms, plan, encoding, partition, self._note, timeout
+        )
         self._availability = self._messenger.availability
         self._settle_sizes(final=False)
 
