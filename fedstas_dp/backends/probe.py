@@ -23,10 +23,15 @@ from fedstas_dp.errors import ModelError
 from fedstas_dp.models import is_stock_loss, settle_class_axis
 
 _RECORDS, _CALLS = 7, 12
+_CLASSES, _CLASS_BATCHES, _BATCH_VALUES = 1024, 32, 1 << 20
 _MIXES = (
     "The model mixes the records of a batch: one record's output depends on the others. Private "
     "training gives it one record at a time. Work within each record, as nn.LayerNorm and "
     "nn.GroupNorm do, and keep records on the first axis."
+)
+_DOUBLES = (
+    ". A run holds records as float32, but torch's default type is float64. Call "
+    "torch.set_default_dtype(torch.float32) before you make the model."
 )
 _DRAWS = {"bernoulli", "exponential", "normal", "uniform"}
 _DRAWS |= {"rand", "rand_like", "randn", "randn_like"}
@@ -210,28 +215,45 @@ class Probe:
         given, finite = self.targets, False
         self._model.load_private(self._weights[0])
         binary = [self._uniform(given.shape).lt(share).to(given.dtype) for share in (0.3, 0.7)]
-        for targets in (given, *binary):
+        for trial, targets in enumerate((given, *binary, *self._class_batches(outputs))):
+            rows = torch.arange(len(targets)) % _RECORDS
             try:
-                alone = self._model.losses(outputs.clone(), targets)
-                if alone.isfinite().all():
+                alone = self._model.losses(outputs[rows], targets)
+                if trial <= len(binary) and alone.isfinite().all():
                     self.targets, finite = targets, True
-                together = self._model.loss_on(self._module)(
-                    outputs.clone(), targets.clone()
-                ).flatten()
+                loss = self._model.loss_on(self._module)
+                together = loss(outputs[rows], targets.clone()).flatten()
             except Exception:  # These may be no targets of this loss, or it takes one record only.
                 continue
+            counted = int(alone.nan_to_num().count_nonzero())  # A mean may leave a class out.
             alone = alone.nansum(0, keepdim=True) if len(together) == 1 else alone
             if together.isfinite().all() and not any(
-                _close(together * scale, alone) for scale in (1, _RECORDS)
+                _close(together * scale, alone) for scale in (1, len(rows), counted)
             ):
                 raise ModelError(
                     "The loss mixes the records of a batch: a record's loss alone is not its loss "
                     "among others. Private training gives it one record at a time, where a partial "
                     "likelihood, a ranking or contrastive loss, or a class weight taken from the "
-                    "batch has no meaning. Return one value for each record, from its own row."
+                    "batch has no meaning, and class weights cancel in a weighted mean. Return one "
+                    "value for each record, from its own row, as with reduction='none'."
                 )
         if not finite:
             raise ModelError("The loss is not finite on a synthetic record alone.")
+
+    def _class_batches(self, outputs: Tensor) -> Iterator[Tensor]:
+        """Targets that set class 0 beside each other class, or beside a spread of very many."""
+        given = self.targets
+        if given.is_floating_point() or is_stock_loss(self._model.loss):
+            return
+        for classes in {*outputs.shape[1:2], *outputs.shape[1:][-1:]} - {0, 1, 2}:
+            most = _CLASS_BATCHES * max(_RECORDS - 1, _BATCH_VALUES // outputs[0].numel())
+            tried = np.linspace(1, classes - 1, min(classes - 1, _CLASSES, most)).round()
+            for some in np.array_split(
+                tried, min(_CLASS_BATCHES, -(-len(tried) // (_RECORDS - 1)))
+            ):
+                labels = torch.from_numpy(np.resize([0, *some], max(_RECORDS, len(some) + 1)))
+                labels = labels.to(given).view(-1, *[1] * (given.dim() - 1))
+                yield labels.expand(-1, *given.shape[1:]).contiguous()
 
     def _check_memory(self) -> None:
         """State in a closure or a global variable cannot be put back between records."""
@@ -275,7 +297,8 @@ def _failing_as(what: str, **given: Tensor) -> Iterator[None]:
             for name, values in given.items()
             for part in parts_of(values)
         )
-        raise ModelError(f"{what}{shapes}: {error}") from error
+        doubles = torch.get_default_dtype() == torch.float64 and "Double" in str(error)
+        raise ModelError(f"{what}{shapes}: {error}{_DOUBLES * doubles}") from error
 
 
 def _close(value: Tensor, expected: Tensor, tolerance: float = 1e-3, floor: float = 1e-6) -> bool:

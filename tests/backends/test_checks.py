@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fedstas_dp
 from fedstas_dp.backends import FlatModel, check_records, make_backend
 from fedstas_dp.backends.fast.layers import Linear
 from fedstas_dp.errors import ConfigError, DataError, ModelError
@@ -51,6 +52,7 @@ def test_a_buffer_that_learns(case_of, net):
     [
         (lambda out, y: out, "one value for each record"),
         (lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 5, 1])), "loss mixes"),
+        (lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 1, 10])), "loss mixes"),
         (lambda out, y: cross_entropy(out, y) * random.random(), "Draw from torch"),
         (lambda out, y: cross_entropy(out, y) / (y[:, None] == y).sum(1), "loss mixes"),
         (lambda out, y: cross_entropy(out, y) * (1 + y.float().mean()), "loss mixes"),
@@ -133,3 +135,19 @@ def test_a_label_out_of_range_under_stock_layers(zoo):
 def test_random_layers_are_not_mistaken_for_mixing(case_of, layer):
     module = nn.Sequential(nn.Linear(6, 4), layer, nn.Flatten())
     assert case_of(module, (2, 6)).backend().name == "fast"
+
+
+def test_a_mean_may_ignore_a_class_but_not_weight_one_of_many(case_of):
+    case_of(nn.Linear(6, 3), (6,), lambda out, y: F.cross_entropy(out, y, ignore_index=2)).backend()
+    weights = torch.ones(40).index_fill(0, torch.tensor(23), 10)
+    with pytest.raises(ModelError, match="loss mixes"):
+        case_of(nn.Linear(6, 40), (6,), lambda out, y: F.cross_entropy(out, y, weights)).backend()
+
+
+def test_a_default_type_of_float64_is_named():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(ModelError, match="set_default_dtype"):
+            fedstas_dp.run(model=nn.Linear(6, 2), clients=[(torch.rand(4, 6), [0, 1, 0, 1])])
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -113,6 +113,17 @@ def site_for(make_site):
     )[0]
 
 
+def test_a_record_that_fails_counts_in_no_bin(make_site):
+    class Failing(Signs):
+        def contribution(self, inputs, target):
+            return torch.full_like(inputs, (1, 2)[target])
+
+    clients = [(torch.ones(3, INPUTS), torch.tensor([0, 1, 5]))]
+    site, _ = make_site(clients, OUTPUTS, statistics={"signs": Failing()}, noise_seed=0)
+    sent = values(site, request("histograms", 1, noise=0.01)).reshape(INPUTS, OUTPUTS)
+    assert (sent[:, :3].mean(0) * INPUTS**0.5 / CLIP).round().tolist() == [0, 1, 1]
+
+
 def test_every_kind_of_release_has_a_case():
     assert {request(case, 1).kind for case in CASES} == set(RELEASES)
 

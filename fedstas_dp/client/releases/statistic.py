@@ -1,5 +1,7 @@
 """A statistic of the set-up phase, which may be the user's own."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -33,10 +35,15 @@ class StatisticRelease(Release[StatisticRequest]):
             parts = _parts(contribution(as_given(inputs), target))
             return torch.cat([part.flatten().float() for part in parts]).reshape(values)
 
+        def bin_numbers(*batch: Tensor) -> Tensor:
+            """Counted from 1 and back, so that the zeros of a record that fails name no bin."""
+            return by_record_or_zero(lambda *own: one_record(*own).floor() + 1, values, *batch) - 1
+
         self.width = left * max(right, 1)
-        self.contribution = (histograms if statistic.bins else vectors)(
-            lambda *batch: by_record_or_zero(one_record, values, *batch), left, right
-        )
+        if statistic.bins:
+            self.contribution = histograms(bin_numbers, left, right)
+        else:
+            self.contribution = vectors(partial(by_record_or_zero, one_record, values), left, right)
 
 
 def statistic_shape(statistic: Statistic, task: Task) -> tuple[int, ...]:
