@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ def reseed(generators: list[Any], rng: np.random.Generator) -> None:
 
 def renew_seeds(*generators: Any) -> None:
     """Seed torch's global generators and these from the CPU's, under vmap or any mode too."""
-    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
+    with _plain_torch():
         reseed([torch.default_generator, *generators], rng := secret_rng())
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(int(rng.integers(1 << 63)))
@@ -166,9 +166,38 @@ def set_other_states(states: tuple[Any, Any]) -> None:
 
 
 @contextmanager
+def restored(generators: list[Any]) -> Iterator[None]:
+    """Put these generators back afterwards, since how far they have moved follows a record."""
+    with ExitStack() as stack:
+        for generator in generators:
+            if isinstance(generator, torch.Generator):
+                with _plain_torch():
+                    stack.callback(_set_state, generator, generator.get_state())
+            elif isinstance(generator, random.Random):
+                stack.callback(generator.setstate, generator.getstate())
+            elif isinstance(generator, np.random.Generator):
+                bits = generator.bit_generator
+                stack.callback(setattr, bits, "state", bits.state)
+            else:
+                stack.callback(generator.set_state, generator.get_state(legacy=False))
+        yield
+
+
+def _set_state(generator: torch.Generator, state: torch.Tensor) -> None:
+    with _plain_torch():
+        generator.set_state(state)
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextmanager
 def seeded(generators: list[Any], rng: np.random.Generator) -> Iterator[SeedWatch]:
-    """Seed these generators and the global ones from `rng`, and then put the global ones back."""
-    with GLOBALS:
+    """Seed these generators and the global ones from `rng`, and then put them all back."""
+    with GLOBALS, restored(generators):
         own, others = torch.get_rng_state(), other_states()
         reseed(generators := [*_COMMON, *generators], rng)
         try:

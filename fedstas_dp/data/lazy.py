@@ -165,6 +165,8 @@ def scanned(
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
         earlier.note(holder, index)
+        if reader := readers[holder]:
+            reader.origins.append(reader.origin)
         if not row:
             like = each(torch.zeros_like, record[0]), torch.zeros_like(record[1])
         like = _fitted(like, record, torch.zeros_like)
@@ -201,8 +203,7 @@ def _reader(source: Any) -> Reader | None:
         return None
     reader = Reader(source)
     with suppress(Exception):  # The scan reports a failure.
-        reader.item(0, np.random.default_rng(0), private=False)
-    reader.survey()
+        reader.first_item(0)
     return reader
 
 
@@ -237,12 +238,8 @@ def _check_alone(records: LazyRecords, earlier: EarlierReads, owners: list[str])
     def is_same(holder: int, index: int) -> bool:
         scan = records.hashes[np.searchsorted(records.places[:, 0], holder) + index].tolist()
         reader: Any = records.readers[holder]
-        for _ in range(2):  # The first read may fill a cache, and so draw more than the scan did.
-            item = reader.item(index, np.random.default_rng(0), private=False)
-            reader.survey()
-            if record_hashes(as_record(item)) == scan:
-                return True
-        return False
+        # The first read may fill a cache, and so draw more than the scan did.
+        return any(record_hashes(as_record(reader.first_item(index))) == scan for _ in range(2))
 
     if place := earlier.dependent(is_same):
         raise DataError(f"record {place[1]} of {owners[place[0]]} {LEARNS}")

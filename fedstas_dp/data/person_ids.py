@@ -36,6 +36,28 @@ def numbered_persons(
     return np.array(found, np.int64), hashes(ascii(key).encode() for key in numbers)
 
 
+def check_names(names: list[Any], given: list[Any]) -> None:
+    """Refuse clients that are named by their persons' ids, since a report lists the names.
+
+    Numbers can match by chance, so they count only if most clients hold just the person of their
+    number, and if they do not merely count the clients.
+    """
+    held = {
+        _key(name) if name else str(name): set(_keys(ids, "a client", len(ids)))
+        for name, ids in zip(names, given, strict=True)
+    }
+    numbers = sorted(int(name) for name in held if isinstance(name, str) and name.isdecimal())
+    counting = numbers in (list(range(len(held))), list(range(1, len(held) + 1)))
+    alone = sum(ids == {name} for name, ids in held.items())
+    if any(name in ids and not str(name).isdecimal() for name, ids in held.items()) or (
+        not counting and 2 * alone > sum(map(bool, held.values()))
+    ):
+        raise DataError(
+            "the clients are named by their persons' ids, and a report makes the names public. "
+            "Pass the clients as a list, or name them by their sites"
+        )
+
+
 def _keys(ids: Any, owner: str, size: int) -> list[Any]:
     values = np.asarray(0 if isinstance(ids, Sequence) else ids)
     if values.dtype.kind == "f" and (np.spacing(np.abs(values)) > 1).any():  # Persons would merge.

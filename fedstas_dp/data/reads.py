@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from fedstas_dp.data.generators import generators_among, seeded
+from fedstas_dp.data.generators import generators_among, reseed, seeded
+from fedstas_dp.data.origins import Origin, origin_of
 from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
 from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.errors import DataError
@@ -37,10 +38,17 @@ _IMMUTABLE = 1 << 8  # the flag of a type whose methods cannot be replaced
 
 
 class Reader:
-    """Reads a Dataset's items, with every generator seeded for that read alone."""
+    """Reads a Dataset's items, with every generator seeded for that read alone.
+
+    Attributes:
+        origin: That of the last item.
+        origins: Those of the scan's items, until they have been checked for repeats.
+    """
 
     def __init__(self, source: Any) -> None:
         self.source = source
+        self.origin: Origin | None = None
+        self.origins: list[Origin | None] = []
         self.survey()
         self._forget()
 
@@ -49,6 +57,7 @@ class Reader:
         found = list(reached(self.source, named))
         self._generators = generators_among(found)
         self._wrapped = {id(inner) for value in found for inner in _wrapped_by(value)}
+        self._datasets = {id(value): value for value in found if Dataset in type(value).__mro__}
         kinds = {type(value) for value in found if id(value) in self._wrapped}
         kinds.update(filter(_gives_items, set(map(type, found))))
         bases = {base for kind in kinds for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE}
@@ -63,6 +72,15 @@ class Reader:
             raise DataError(_SECOND_RECORD if detours else OWN_SEED)
         return item
 
+    def first_item(self, index: int) -> Any:
+        """An item whose read may make a generator, which must then keep no trace of the record."""
+        known = self._generators
+        try:
+            return self.item(index, np.random.default_rng(0), private=False)
+        finally:
+            self.survey()
+            reseed([g for g in self._generators if g not in known], np.random.default_rng(0))
+
     def _forget(self) -> None:
         """Empty any cache on `__getitem__`, which could repeat another record's item unseen."""
         for method in self._methods.values():
@@ -72,6 +90,7 @@ class Reader:
     def _detours(self) -> Iterator[list[int]]:
         """Lists each index that a Dataset is asked for while its read of another has no item."""
         thread, detours, unanswered = threading.get_ident(), list[int](), dict[Any, int]()
+        inner: list[list[Origin]] = [[]]  # For each open read, the records that it has read.
 
         def watched(method: Any) -> Callable[..., Any]:
             @wraps(method)
@@ -80,12 +99,18 @@ class Reader:
                 watching = number is not None and threading.get_ident() == thread
                 if watching and unanswered.setdefault(key, number) != number:
                     detours.append(number)
+                if traced := watching and id(data) in self._datasets:
+                    inner.append([])
                 try:
                     return (item := method.__get__(data, type(data))(index, *args, **kwargs))
                 finally:  # Any other sequence, such as a vocabulary, may lack an entry.
                     of_records = isinstance(data, Dataset) or id(data) in self._wrapped
                     if watching and (item is not None or not of_records):
                         unanswered.pop(key, None)
+                    if traced:
+                        below = inner.pop()
+                        origin = below[0] if len(below) == 1 else origin_of(data, number, item)
+                        inner[-1] += [origin] if origin else []
 
             return read
 
@@ -95,6 +120,7 @@ class Reader:
                 stack.callback(setattr, kind, "__getitem__", method := vars(kind)["__getitem__"])
                 kind.__getitem__ = watched(method)
             yield detours
+        self.origin = inner[0][0] if inner[0] else None
 
 
 def _wrapped_by(value: Any) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedstas_dp.config.data import DataConfig, Task, Unit
 from fedstas_dp.data.forms import column_names, gathered
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.person_ids import numbered_persons
+from fedstas_dp.data.person_ids import check_names, numbered_persons
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.repeats import check_once
 from fedstas_dp.errors import DataError
@@ -203,12 +203,14 @@ def from_clients(
     (inputs, targets), held, sizes, (*ids, public_ids) = gathered(given, test)
     if unit == "person":
         persons, identities = numbered_persons(ids, sizes, owners, public_ids)
+        if isinstance(clients, Mapping):
+            check_names(keys, ids)
         holders = np.repeat(np.arange(len(names)), sizes)
         rows, offsets, runs = arrange(holders, len(names), persons, sites_per_person)
         records = Records(inputs[rows], targets[rows], offsets, runs, identities[persons[rows]])
     else:
         records = Records(inputs, targets, offsets_of(sizes))
-    check_once(given, test, unit)
+    check_once(given, test, unit, inputs, held)
     shape = inputs.shape[1:]
     if isinstance(inputs, LazyRecords):
         shape, targets = (), inputs.like[1]  # Their lengths may be private.
@@ -216,4 +218,5 @@ def from_clients(
     unprotected = (_AS_GIVEN, *["The evaluation data is taken as public."] * bool(held))
     facts = names, tuple(shape), None, task, held, None, unprotected
     public = PublicData(*facts, columns=column_names([*sources, test]))
-    return FederatedData(records, public, sites_per_person=sites_per_person or 1)
+    checked = None if unit == "record" else unit  # What passes for records passes for clients too.
+    return FederatedData(records, public, None, sites_per_person or 1, checked)

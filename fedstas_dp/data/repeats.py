@@ -4,29 +4,71 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
 from fedstas_dp.data.forms import is_several
+from fedstas_dp.data.identity import hashes
+from fedstas_dp.data.lazy import LazyRecords
+from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
+from fedstas_dp.data.overlap import check_not_copied
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows
 
-_ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
 _NOWHERE = np.zeros(0, np.uint64)
 _COPIES = "If they are separate records that share an input, pass copies"
 
 
-def check_once(clients: Mapping[str, Any], test: Any, unit: Unit) -> None:
-    """Refuse a record that would count as several units, or be public as well."""
+def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, held: Any) -> None:
+    """Refuse a record that would count as several units, or be public as well.
+
+    `inputs` and `held` are the clients' inputs and the test set, as they were gathered.
+    """
     alive: list[Any] = []  # Or a later array could get the address of one that was made here.
-    *own, public = (_places(source, alive) for source in (*clients.values(), test))
+    places = [_places(source, alive) for source in (*clients.values(), test)]
+    _check_places(list(clients), places, unit)
+    if isinstance(inputs, LazyRecords):
+        reached = _reached([inputs, held[0]] if held else [inputs])
+        _check_places(list(clients), [reached.get(k, own) for k, own in enumerate(places)], unit)
+    if held:
+        check_not_copied(_contents(inputs), _contents(held[0]), "the test set")
+
+
+def _contents(inputs: Any) -> np.ndarray:
+    if isinstance(inputs, LazyRecords):
+        return inputs.hashes[:, 0]
+    rows = inputs.reshape(len(inputs), inputs.shape[1:].numel())
+    return hashes(np.ascontiguousarray(rows.numpy()))
+
+
+def _reached(scans: list[LazyRecords]) -> dict[int, np.ndarray]:
+    """By holder, the places of what the scan's reads reached, through wrappers of any class."""
+    readers = [reader for scan in scans for reader in scan.readers]
+    holders = np.repeat(range(len(readers)), [len(s) for scan in scans for s in scan.sources])
+    targets = np.concatenate([scan.hashes[:, 1] for scan in scans])
+    places, by_dataset = np.zeros(len(holders), np.uint64), dict[int, list[Any]]()
+    for holder, reader in enumerate(readers):
+        if reader:
+            for row, origin in enumerate(reader.origins, int(np.searchsorted(holders, holder))):
+                if origin:
+                    by_dataset.setdefault(id(origin.data), []).append((row, origin))
+            reader.origins = []
+    for reads in by_dataset.values():
+        rows, origins = map(list, zip(*reads, strict=True))
+        # An item that serves records with different targets is an entry of a lookup table.
+        pairs = set(zip((origin.row for origin in origins), targets[rows].tolist(), strict=True))
+        if len(pairs) == len(dict(pairs)):
+            places[rows] = places_in(origins)
+    own = np.split(places, np.searchsorted(holders, range(1, len(readers))))
+    return {k: found[found != 0] for k, found in enumerate(own) if found.any()}
+
+
+def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> None:
+    *own, public = given
     places = np.concatenate(own)
     order = np.argsort(places, kind="stable")  # Quick, since the addresses come in runs.
     places, holders = places[order], np.repeat(np.arange(len(own)), list(map(len, own)))[order]
     again = (places[1:] == places[:-1]) & (unit == "record" or holders[1:] != holders[:-1])
-    owners = list(clients)
     if unit != "person" and again.any():
         named = " and ".join(owners[k] for k in np.unique(holders[again.argmax() :][:2]))
         raise DataError(
@@ -52,7 +94,7 @@ def _places(source: Any, alive: list[Any]) -> np.ndarray:
     else:
         places, *others = map(_addresses, _columns(source[0], source[1], alive))
         for addresses in others:
-            places = places * _ODD + addresses
+            places = places * ODD + addresses
     return places[places != 0]
 
 
@@ -61,9 +103,8 @@ def _in_dataset(data: Any, rows: np.ndarray) -> np.ndarray:
         return _NOWHERE
     if rows.dtype.kind not in "iu":  # The keys of a Dataset that takes names.
         rows = np.array([hash(str(key)) for key in rows.tolist()])
-    start, step = _span(data.tensors[0]) if type(data) is TensorDataset else (0, 0)
-    rows = rows.astype(np.uint64)
-    return start + rows * step if step else np.full_like(rows, id(data)) * _ODD + rows
+    start, step = span(data.tensors[0]) if type(data) is TensorDataset else (0, 0)
+    return start + rows.astype(np.uint64) * step if step else at_index(data, rows)
 
 
 def _columns(inputs: Any, targets: Any, alive: list[Any]) -> list[Any]:
@@ -83,24 +124,8 @@ def _columns(inputs: Any, targets: Any, alive: list[Any]) -> list[Any]:
 def _addresses(column: Any) -> np.ndarray:
     """Where each row starts, or 0 for one that is empty, a plain number or a broadcast constant."""
     if isinstance(column, list | tuple):
-        return np.fromiter(map(_address, column), np.uint64, len(column))
-    start, step = _span(column)
+        return np.fromiter(map(address, column), np.uint64, len(column))
+    start, step = span(column)
     if not step:
         return np.zeros(len(column), np.uint64)
     return np.arange(start, start + step * len(column), step, dtype=np.int64).view(np.uint64)
-
-
-def _address(row: Any) -> int:
-    if isinstance(row, list | tuple):
-        return id(row) if row else 0
-    return _span(row)[0]
-
-
-def _span(array: Any) -> tuple[int, int]:
-    """The address of an array's first row, and the bytes from one row to the next."""
-    if isinstance(array, Tensor) and array.layout == torch.strided and array.ndim and array.numel():
-        return array.data_ptr(), array.stride(0) * array.element_size()
-    if isinstance(array, np.ndarray) and array.ndim and array.size:
-        # A new axis has a stride of 0, and its one row is no constant.
-        return array.__array_interface__["data"][0], array.strides[0] or len(array) == 1
-    return 0, 0

@@ -140,7 +140,7 @@ class Isolated:
         with ExitStack() as stack:
             clones = self.reset()
             if self.runs_own_code:
-                shared = self._containers or self._places or self._caches
+                shared = self._containers or self._places or self._caches or self.generators
                 shared = shared or [a for a in self._arrays if id(a) not in self._parts]
                 if shared or self._outline() != self._surveyed:
                     stack.enter_context(GLOBALS)
@@ -150,6 +150,7 @@ class Isolated:
                 fixed = [a for a in self._arrays if id(a) not in clones]
                 stack.callback(Snapshot([*fixed, *self._caches]).restore)
                 stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
+                stack.enter_context(draws.restored(self.generators))
                 stack.enter_context(self._secret_draws())
                 self._writes = stack.enter_context(copy_on_write(self._unseen))
                 self._writes.allow((*clones.values(), *self._trained))

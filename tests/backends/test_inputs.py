@@ -316,12 +316,13 @@ def test_next_token_training_reports_perplexity():
 
 
 def test_a_run_on_ragged_persons_scores_the_test_set_in_its_order():
-    client, changes = (RAGGED, LABELS, list(range(COUNT // 2)) * 2), {"evaluation.holdout": 0.2}
+    client = [row.repeat(2) for row in RAGGED], LABELS, list(range(COUNT // 2)) * 2
+    changes = {"evaluation.holdout": 0.2}
     result = fedstas_dp.run(
         load_config(Config(rounds=2, unit="person"), changes),
         model=Text(),
         clients=[client, ([], [], [])],
-        test=([row.clone() for row in RAGGED], LABELS),
+        test=(RAGGED, LABELS),
     )
     losses = [label(result.model(row[None]), k).item() for k, row in enumerate(RAGGED)]
     assert result.loss == pytest.approx(np.mean(losses), rel=1e-4)

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 import fedstas_dp
 from fedstas_dp.data.records import from_clients
+from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ConfigError, DataError, ModelError
 
 KINDS = pytest.mark.parametrize("kind", ["auto", "reference"])
@@ -228,8 +229,8 @@ def test_a_run_scores_and_resumes_with_a_weight_penalty(tmp_path):
         own = {
             "model": net,
             "loss": penalties(net)["closure"],
-            "clients": [(X, Y)],
-            "test": (X.clone(), Y),
+            "clients": [(-X, 1 - Y)],
+            "test": (X, Y),
         }
         return fedstas_dp.run(**own, rounds=2, out=tmp_path, **more)
 
@@ -313,6 +314,24 @@ def test_a_seeded_draw_is_the_same_for_every_record(case_of, net, fixed, role):
     assert torch.allclose(found[0], 5 * forked(), atol=1e-5)
     at_outputs = backend.output_gradients(weights, torch.ones(5, 6), case.targets[:5])
     assert torch.allclose(at_outputs, torch.ones(5, 6) * other())
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (default_rng, lambda g: g.random()),
+        (np.random.RandomState, lambda g: g.rand()),
+        (random.Random, lambda g: g.random()),
+        (lambda seed: torch.Generator().manual_seed(seed), lambda g: torch.rand(1, generator=g)),
+    ],
+)
+def test_a_shared_generator_keeps_no_trace_of_a_record(make, draw):
+    shared = make(0)
+    records = from_clients([Stored(lambda _, row: (X[row] + draw(shared), 0), 3)]).records.inputs
+    assert not records.read(0)[0].equal(records.read(0)[0])
+    loss = Isolated(lambda: draw(shared))
+    assert loss() != loss()
+    assert draw(shared) == draw(make(0))
 
 
 def test_a_record_that_seeds_leaves_later_draws_secret(case_of, net):

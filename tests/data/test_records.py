@@ -1,4 +1,5 @@
 from decimal import Decimal
+from functools import partial
 from uuid import UUID
 
 import numpy as np
@@ -124,6 +125,81 @@ def test_a_record_that_datasets_hold_twice_is_refused():
             from_clients(clients, unit=unit)
     with pytest.raises(DataError, match="in the test set"):
         from_clients([first], whole)
+
+
+class Mine(torch.utils.data.Dataset):
+    def __init__(self, read, size, **held):
+        vars(self).update(held, read=read, size=size)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, row):
+        return self.read(self, row)
+
+
+def split(whole, rows):
+    return Mine(lambda s, k: s.whole[s.rows[k]], len(rows), whole=whole, rows=rows)
+
+
+def test_repeats_are_found_through_a_users_own_datasets():
+    x, y = torch.arange(24.0).view(8, 3), torch.arange(8) % 2
+    made = Mine(lambda _, k: (torch.rand(3) + k, k % 2), 8)
+
+    def own(rows):
+        part = slice(rows[0], rows[-1] + 1)
+        return Mine(lambda s, k: (s.x[k], int(s.y[k])), len(rows), x=x[part], y=y[part])
+
+    def picked(rows):
+        return Mine(lambda s, k: (s.x[rows[k]], s.y[rows[k]]), len(rows), x=x, y=y)
+
+    for share in (own, picked, partial(split, made), partial(split, TensorDataset(x, y))):
+        from_clients([share([0, 1, 2]), share([3, 4])], share([5, 6]))
+        with pytest.raises(DataError, match="more than once"):
+            from_clients([share([0, 1, 2]), share([2, 3])])
+        with pytest.raises(DataError, match="in the test set"):
+            from_clients([share([0, 1, 2])], share([2, 3]))
+    with pytest.raises(DataError, match="in the test set"):
+        from_clients([own([0, 1, 2])], (x[2:], y[2:]))
+
+
+def test_datasets_may_share_a_buffer_a_constant_or_a_lookup_table():
+    table, buffer, y = torch.eye(4), torch.zeros(4), torch.arange(4) // 2
+    inner, ids = TensorDataset(table, y), [0, 1, 1, 3]
+    for read in [
+        lambda s, k: (s.buffer.fill_(k), s.y[k]),
+        lambda s, k: (s.table[0], s.y[k]),
+        lambda s, k: (s.table[ids[k]], s.y[k]),
+        lambda s, k: ((s.table[k], torch.rand(2)), s.y[k]),
+        lambda s, k: (inner[ids[k]][0], s.y[k]),
+    ]:
+        from_clients([Mine(read, 4, table=table, buffer=buffer, y=y.clone()) for _ in range(2)])
+
+
+def test_data_that_was_checked_for_clients_serves_no_run_on_records():
+    from_clients([(X, Y)]).check_unit("client", 1)
+    with pytest.raises(DataError, match="not arranged"):
+        from_clients([(X, Y)], unit="client").check_unit("record", 1)
+
+
+@pytest.mark.parametrize("given", [lambda x: x, list])
+def test_a_test_set_that_copies_the_clients_rows_is_refused(given):
+    x, y = torch.arange(300.0).view(100, 3), torch.arange(100) % 2
+    clients = [(given(x[:50]), y[:50]), (given(x[50:]), y[50:])]
+    from_clients(clients, (given(x + 0.5), y))
+    with pytest.raises(DataError, match="most of its rows"):
+        from_clients(clients, (given(x[10:].clone()), y[10:]))
+
+
+def test_clients_may_not_be_named_by_their_persons():
+    def gather(ids):
+        from_clients({name: (X[:2].copy(), Y[:2], own) for name, own in ids.items()}, unit="person")
+
+    gather({0: [0, 0], 1: [1, 1]})
+    gather({3: [3, 4], 7: [7, 8], 9: [9, 9]})
+    for ids in ({"MRN7": ["MRN7"] * 2, "north": ["a", "b"]}, {17: [17, 17], 42: ["42"] * 2}):
+        with pytest.raises(DataError, match="named by their persons"):
+            gather(ids)
 
 
 def test_rows_that_share_memory_are_refused():

@@ -43,7 +43,7 @@ def own():
     targets = (inputs[:, 0] > 0).long()
     return {
         "clients": list(zip(inputs.split(100), targets.split(100), strict=True)),
-        "test": (inputs[:50].clone(), targets[:50]),
+        "test": (inputs[:50] * 2, targets[:50]),
         "model": torch.nn.Linear(3, 2),
         "loss": lambda y, t: torch.nn.functional.cross_entropy(y, t, reduction="none"),
         "rule": lambda *arguments: uniform(*arguments),
