@@ -55,7 +55,7 @@ class Permit:
             return
         if self.mechanism.shares > 1:
             raise PrivacyError("this release was charged as a share of a joint sum")
-        self._use(at)
+        self._use(at, len(sums))
         streams.add_normal(sums, self._noise_multipliers[at] * self.mechanism.clip)
 
     def coefficients(self, at: Ints, asked: Floats) -> Floats:
@@ -70,7 +70,7 @@ class Permit:
         The result is protected only once the whole cohort's parts are added up.
         """
         parts = sums * self.coefficients(at, asked)[:, None]
-        self._use(at)
+        self._use(at, len(parts))
         if self._trust == "distributed":
             streams.add_normal(parts, 1.0)
         return np.asarray(parts)
@@ -83,7 +83,7 @@ class Permit:
         """
         self._check_joint()
         members = len(self._sums_left)
-        self._use(np.arange(members))
+        self._use(np.arange(members), members)
         assert not isinstance(self.mechanism, Unprotected)
         variance = max(members if self._trust == "distributed" else 1, self.mechanism.shares)
         streams.add_normal(total[None], math.sqrt(variance))
@@ -92,7 +92,9 @@ class Permit:
         if self._trust == "local" or self.mechanism.steps > 1:
             raise PrivacyError("a joint sum needs distributed or central trust, and a single step")
 
-    def _use(self, at: Ints) -> None:
+    def _use(self, at: Ints, rows: int) -> None:
+        if np.shape(at) != (rows,):
+            raise PrivacyError(f"{rows} sums need as many positions, not {np.size(at)}")
         np.subtract.at(self._sums_left, at, 1)
         if self._sums_left[at].min(initial=0) < 0:
             raise PrivacyError("more noisy sums were asked for than were paid for")

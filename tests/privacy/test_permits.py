@@ -53,6 +53,12 @@ def test_each_client_gets_the_noise_that_it_paid_for_and_no_more_sums(tmp_path):
         permit.add_noise(np.array([0]), sums[:1], seeded(1))
 
 
+def test_a_permit_noises_one_sum_for_each_position():
+    permit = Ledger(BUDGET).pay(0, SubsampledGaussian(noise_multiplier=5, rate=0.1))
+    with pytest.raises(PrivacyError, match="5 sums"):
+        permit.add_noise(np.array([0]), np.zeros((5, 3)), seeded(5))
+
+
 def test_nobody_pays_if_one_client_cannot():
     ledger = Ledger(BUDGET, 2)
     for noise, refusal in ([5, 0.1], BudgetExceeded), ([5, math.nan], ValueError):
