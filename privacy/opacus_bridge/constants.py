@@ -86,12 +86,13 @@ class Constants:
         return layout
 
     def by_size(
-        self, use: str, layout: Layout, factor: Any, records: int, *, evident: bool
+        self, use: str, layout: Layout, factor: Any, records: int, *, certain: bool, telling: bool
     ) -> Layout | None:
         """The layout after a product or quotient, if its factor is taken for the batch's size.
 
         A constant may equal the size by chance. So a factor that would spoil the loss passes as a
-        constant in the first step, unless it is `evident` from the code that it is the size.
+        constant in the first step, unless the code makes it `certain` that it is the size, or the
+        size is a `telling` one.
         """
         if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.requires_grad):
             return None
@@ -103,15 +104,16 @@ class Constants:
             return None
         before, after = ("sum", "mean") if divides == (size > 1) else ("mean", "sum")
         if layout == Reduced(before) and after == self.reduction:
-            if known or not self.trained:  # If it is a constant after all, the size comes next.
+            if not certain and (known or not self.trained):  # If a constant, the size comes next.
                 self.seen.add(key)
                 self.size_to_come = True
             return Reduced(after)
         if self.size_to_come and layout == Reduced(after) == Reduced(self.reduction):
-            if not self.trained:
+            if not self.trained:  # Both factors may be the size, which a change in it will show.
                 self.seen.add(key)
+                self.brought = True
             return layout
-        if known or not (evident or self.trained):
+        if known or not (certain or telling or self.trained):
             return None
         if layout == Reduced(before):
             return Reduced(after)

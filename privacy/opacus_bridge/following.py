@@ -8,7 +8,7 @@ do nothing to a model or a data set that has no budget.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from itertools import zip_longest
@@ -66,11 +66,28 @@ class _Followed:
 
 _FOLLOWED = WeakIdKeyDictionary()
 _IN_GHOST_PASS: set[Meter] = set()  # These meters' losses were checked before their reduction.
+_UNPAID = (
+    "this model has a budget, and this step was not charged to it. Step the optimizer that "
+    "make_private returned, after attach_budget, and give it all the parameters that you train. "
+    "To train on public data, first take the model from Opacus with to_standard_module()"
+)
 
 
 def payer_of(optimizer: Optimizer) -> Payer | None:
-    """Who pays for training this optimizer's parameters, if any of them has a budget."""
-    return next((followed.meter.payer for _, followed in _followed(optimizer)), None)
+    """Who pays for training this optimizer's model, if any part of it has a budget."""
+    return meter.payer if (meter := _earlier_meter(optimizer)) else None
+
+
+def _earlier_meter(optimizer: Optimizer) -> Meter | None:
+    """The optimizer's own parameters may all be new, as with a new head or an adapter."""
+    parts = [parameter for parameter, _ in _followed(optimizer)]
+    if not parts and isinstance(optimizer, DPOptimizer):
+        with suppress(UnaccountableLoop):
+            module = model.wrapper_of(optimizer)._module
+            # Unrelated models may share a layer that has no parameters.
+            layers = (each for each in module.modules() if list(each.parameters()))
+            parts = [*module.parameters(), *layers]
+    return next((_FOLLOWED[part].meter for part in parts if part in _FOLLOWED), None)
 
 
 def follow(
@@ -91,10 +108,11 @@ def follow(
         _skip_shortcuts(checks)
     module: Any = meter.model()
     tracing.MODELS.add(module)
-    for _, earlier in _followed(optimizer)[:1]:  # What the loop has read, it still knows.
-        meter.sampler.constants.read |= earlier.meter.sampler.constants.read
-        meter.sampler.constants.trained |= earlier.meter.sampler.constants.trained
-        meter.sampler.constants.seen |= earlier.meter.sampler.constants.seen
+    if earlier := _earlier_meter(optimizer):  # What the loop has read, it still knows.
+        meter.sampler.constants.read |= earlier.sampler.constants.read
+        meter.sampler.constants.trained |= earlier.sampler.constants.trained
+        meter.sampler.constants.seen |= earlier.sampler.constants.seen
+    sampler.on_delivery = partial(_deliver, meter)
     for part in (*module.parameters(), *module.modules(), meter.wrapper()):
         _FOLLOWED[part] = _Followed(meter)
 
@@ -117,6 +135,15 @@ def follow(
     vars(optimizer).update(
         pre_step=pre_step, add_noise=add_noise, _unmetered=inherited and opacus_pre_step
     )
+
+
+def _deliver(meter: Meter) -> None:
+    """Before a batch reaches the model, extend the budget to any part that it has gained."""
+    if (module := meter.model()) is not None:
+        for part in (*module.parameters(), *module.modules()):
+            if part not in _FOLLOWED:
+                _FOLLOWED[part] = _Followed(meter)
+    meter.take_snapshot()
 
 
 def _followed(optimizer: Optimizer) -> list[tuple[Any, _Followed]]:
@@ -150,6 +177,7 @@ def _install() -> None:
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
     _wrap(BackwardHook, "__init__", _note_layer_hooks)
     _wrap(BackwardHook, "setup_input_hook", _trace_layer_inputs)
+    _wrap(torch.distributions.Distribution, "__init__", _skip_validation)
     _wrap(ReduceLROnPlateau, "step", _plateau_step)
     register_module_buffer_registration_hook(_refuse_private_state)
     register_module_parameter_registration_hook(_refuse_private_state)
@@ -162,6 +190,13 @@ def _skip_shortcuts(checks: Any) -> None:
     """Unless transformers takes itself to be compiled, it asks whether a mask is all ones."""
     compiling = checks.is_torchdynamo_compiling
     checks.is_torchdynamo_compiling = lambda: compiling() or random_rows.is_open()
+
+
+def _skip_validation(distribution: Any, original: Callable[[], None]) -> None:
+    """By default, a distribution reads its arguments' values to check them."""
+    if random_rows.is_open():
+        distribution._validate_args = False
+    original()
 
 
 def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
@@ -177,20 +212,28 @@ def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
 def _make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
     _, optimizer, *_, loader = made = original()
     optimizer._wrapper, optimizer._accountant = made[0], engine.accountant
-    for meter in [followed.meter for _, followed in _followed(optimizer)][:1]:
+    if meter := _earlier_meter(optimizer):
         # Other records may be another client's. Their steps are refused until the user says whose.
         if len(meter.payer.ledger) == 1 or meter.sampler.dataset is loader.dataset:
             follow(optimizer, loader, meter.payer, inherited=True)
         else:
             unmetered = optimizer.pre_step
-            vars(optimizer).update(pre_step=partial(_unnamed_step, unmetered), _unmetered=unmetered)
+            vars(optimizer).update(pre_step=partial(_unnamed_step, optimizer), _unmetered=unmetered)
+            for parameter in optimizer.params:
+                _FOLLOWED.setdefault(parameter, _Followed(meter))
     return made
 
 
-def _unnamed_step(pre_step: Any, closure: Any = None) -> Any:
+def _make_private_with_epsilon(_: PrivacyEngine, original: Callable[[], Any]) -> Any:
+    made = original()
+    made[1]._calibrated = True
+    return made
+
+
+def _unnamed_step(optimizer: DPOptimizer, closure: Any = None) -> None:
     """Refuse the step before Opacus's accountant counts it."""
-    _refuse_unpaid_step(pre_step.__self__.original_optimizer)
-    return pre_step(closure)
+    drop_gradients(optimizer)
+    raise UnaccountableLoop(_UNPAID)
 
 
 def _backward(losses: Any, original: "partial[None]") -> None:
@@ -343,12 +386,7 @@ def _refuse_unpaid_step(optimizer: Optimizer, *_: Any) -> None:
             parameter.grad = parameter.summed_grad = None
             if hasattr(parameter, "grad_sample"):
                 parameter.grad_sample = None
-        raise UnaccountableLoop(
-            "this model has a budget, and this step was not charged to it. Step the optimizer that "
-            "make_private returned, after attach_budget, and give it all the parameters that "
-            "you train. To train on public data, first take the "
-            "model from Opacus with to_standard_module()"
-        )
+        raise UnaccountableLoop(_UNPAID)
 
 
 def _use_up_payment(optimizer: Optimizer, *_: Any) -> None:
@@ -357,4 +395,5 @@ def _use_up_payment(optimizer: Optimizer, *_: Any) -> None:
 
 
 _wrap(PrivacyEngine, "make_private", _make_private)
+_wrap(PrivacyEngine, "make_private_with_epsilon", _make_private_with_epsilon)
 DPDataLoader.from_data_loader = classmethod(holdings.from_data_loader)

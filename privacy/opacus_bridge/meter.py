@@ -26,6 +26,7 @@ from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.gradients import replaced
 from privacy.opacus_bridge.model import Snapshot, wrapper_of
+from privacy.opacus_bridge.order import check_order
 
 _OPTIMIZERS = DPOptimizer, DPPerLayerOptimizer, DPOptimizerFastGradientClipping
 _SCHEDULERS = _NoiseScheduler, _GradClipScheduler
@@ -59,7 +60,7 @@ class Meter:
                 f"cannot account for {type(optimizer).__name__}: use the optimizer that "
                 "make_private returns for flat, per-layer or ghost clipping, in one process"
             )
-        _check_optimizer(optimizer)
+        _check_optimizer(optimizer, payer)
         if not optimizer.secure_mode and (optimizer.generator or sampler.generator):
             raise UnaccountableLoop(
                 "noise and draws that a seed can repeat give no privacy: remove make_private's "
@@ -81,13 +82,13 @@ class Meter:
         self._scheduled = False
         self._accountants: dict[IAccountant, Any] = {}  # Opacus's, each with its own `step`.
         self._find_accountants(optimizer)
-        sampler.on_delivery, sampler.constants.reduction = self._take_snapshot, self.reduction
+        sampler.constants.reduction = self.reduction
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
 
-    def _take_snapshot(self) -> None:
+    def take_snapshot(self) -> None:
         model = self.model()
-        self._snapshot = None if model is None else Snapshot(model)
+        self._snapshot = None if model is None else Snapshot(model, untraced=self.payer.vouched)
 
     def _check_snapshot(self) -> None:
         if self._snapshot is not None:
@@ -98,7 +99,9 @@ class Meter:
         self._check_snapshot()
         if isinstance(loss, tracing.Traced) and (model := self.model()) is not None:
             tracing.check_loss(loss, reduction, vouched=self.payer.vouched)
-            if not self.payer.vouched:  # The layers of a packed sequence see fewer rows.
+            if self.payer.vouched:  # The layers of a packed sequence see fewer rows.
+                check_order(loss, loss._trace.records)
+            else:
                 tracing.check_layers(model, loss, batch_first=self.batch_first)
 
     def note_batches(self, optimizer: DPOptimizer) -> None:
@@ -110,10 +113,10 @@ class Meter:
         edited = not self.payer.vouched and not samples_unchanged(optimizer)
         clipped = clipped_by(optimizer)
         batches = self.sampler.take(clipped.rows)
-        if not (self.payer.vouched or all(batch.trace.checked for batch in batches)):
+        if not all(batch.trace.checked for batch in batches):
             raise UnaccountableLoop(
                 "these gradients are not from a loss that torch operations computed from the "
-                f"batch just delivered. {tracing.VOUCH}"
+                "batch just delivered. Have the loader deliver tensors, at least for the targets"
             )
         if edited:
             raise UnaccountableLoop(
@@ -140,7 +143,7 @@ class Meter:
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
-        _check_optimizer(optimizer)
+        _check_optimizer(optimizer, self.payer)
         summed, self._summed = self._summed, []
         pieces = Counter(batch.draw for batch, _ in summed)
         if not summed or any(pieces[batch.draw] != batch.pieces for batch, _ in summed):
@@ -227,7 +230,14 @@ def drop_gradients(optimizer: DPOptimizer) -> None:
     optimizer.zero_grad(set_to_none=True)
 
 
-def _check_optimizer(optimizer: DPOptimizer) -> None:
+def _check_optimizer(optimizer: DPOptimizer, payer: Payer) -> None:
+    if payer.size and vars(optimizer).get("_calibrated"):
+        raise UnaccountableLoop(
+            "make_private_with_epsilon sets the noise by the true number of records, which "
+            "records= is to hide. Call make_private with the noise_multiplier from "
+            "opacus.accountants.utils.get_noise_multiplier(target_epsilon=..., target_delta=..., "
+            "epochs=..., sample_rate=1 / math.ceil(records / batch_size))"
+        )
     if any(map(tracing.is_narrow, optimizer.params)):
         raise UnaccountableLoop(
             "in half precision, rounding lets one record move the sum by more than the clip. Keep "

@@ -16,9 +16,13 @@ WRAPPER = getattr(gsm_base, "AbstractGradSampleHooks", gsm_base.AbstractGradSamp
 
 
 class Snapshot:
-    """A model as it was when a batch was delivered, for writes that no operation shows."""
+    """A model as it was when a batch was delivered, for writes that no operation shows.
 
-    def __init__(self, model: nn.Module) -> None:
+    Where records may be used `untraced`, any write to a parameter could hold them. Frozen ones can
+    be too large to copy, so torch's count of their writes stands in for their values.
+    """
+
+    def __init__(self, model: nn.Module, *, untraced: bool) -> None:
         self._memory = [(each, each.data) for each in (*model.parameters(), *model.buffers())]
         for weights in model.parameters():  # `weights.data` is then known for what it is.
             weights.untyped_storage()._holds_weights = True  # type: ignore[attr-defined]
@@ -27,20 +31,37 @@ class Snapshot:
             for layer in model.modules()
             for name, buffer in layer.named_buffers(recurse=False)
         ]
+        self._versions = [(p, p._version) for p in model.parameters() if untraced]
+        self._weights = [
+            (p.data, p.data.clone())
+            for layer in model.modules()
+            for p in layer.parameters(recurse=False)
+            if untraced and (p.requires_grad or getattr(layer, "max_norm", None))
+        ]
 
     def check(self) -> None:
-        """Undo any change to a buffer, or replacement of a parameter's data, and refuse it."""
-        if all(each.data_ptr() == data.data_ptr() for each, data in self._memory) and all(
-            getattr(layer, name).data_ptr() == buffer.data_ptr()
-            and (buffer.equal(value) or buffer.allclose(value, 0, 0, equal_nan=True))
-            for layer, name, buffer, value in self._values
+        """Undo any change to a buffer or a parameter, and refuse it."""
+        if (
+            all(each.data_ptr() == data.data_ptr() for each, data in self._memory)
+            and all(p._version == version for p, version in self._versions)
+            and all(_same(*pair) for pair in self._weights)
+            and all(
+                getattr(layer, name).data_ptr() == buffer.data_ptr() and _same(buffer, value)
+                for layer, name, buffer, value in self._values
+            )
         ):
             return
+        for data, value in self._weights:
+            data.copy_(value)
         for each, data in self._memory:
             each.data = data
         for layer, name, buffer, value in self._values:
             setattr(layer, name, buffer.copy_(value))
         raise UnaccountableLoop(WRITTEN)
+
+
+def _same(tensor: Tensor, value: Tensor) -> bool:
+    return tensor.equal(value) or tensor.allclose(value, 0, 0, equal_nan=True)
 
 
 def wrapper_of(optimizer: DPOptimizer) -> Any:
@@ -71,7 +92,11 @@ def uses_batch_statistics(layer: Any) -> bool:
 
 def graph_of(loss: Tensor) -> Counter[Any]:
     """The nodes of this loss's backward pass, and how many others lead to each."""
-    uses, unseen = Counter[Any]([loss.grad_fn]), [loss.grad_fn]
+    return nodes_from(loss.grad_fn)
+
+
+def nodes_from(first: Any) -> Counter[Any]:
+    uses, unseen = Counter[Any]([first]), [first]
     while unseen:
         for node, _ in getattr(unseen.pop(), "next_functions", ()):
             uses[node] += 1

@@ -53,19 +53,20 @@ _COPIES = _names("_to_copy alias clone detach")
 _RESHAPES = _names("view _unsafe_view _reshape_alias squeeze unsqueeze")
 _LOSSES = _names("""mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
     binary_cross_entropy_with_logits""")
-_CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward multi_margin_loss")
+_CLASS_LOSSES = _names("""nll_loss_forward nll_loss2d_forward multi_margin_loss
+    multilabel_margin_loss_forward""")
 # Those that torch does not tag as pointwise, in place or otherwise.
 _ELEMENTWISE = _COPIES.union(
     _names("""expand repeat copy fill zero masked_fill where floor_divide rsub eq ne lt le gt ge abs
     empty_like zeros_like ones_like full_like rand_like randn_like bernoulli normal uniform
     exponential randint_like native_dropout
     _prelu_kernel gelu elu celu mish hardswish hardsigmoid hardtanh leaky_relu
-    threshold log_sigmoid_forward""")
+    threshold log_sigmoid_forward rrelu_with_noise""")
 )
 _ALONG_DIM = _names("""sum mean prod amax amin max min argmax argmin any all var std var_mean
     std_mean logsumexp linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum cumprod sort
     topk glu flip roll select slice split split_with_sizes unsafe_split unbind cat gather scatter
-    scatter_add index_select""")
+    scatter_add index_select norm""")
 # These treat each index of the first axis on its own. Each name also stands for its variants.
 _BATCHED = tuple(
     _names("""convolution native_group_norm max_pool avg_pool _adaptive_avg_pool adaptive_max_pool

@@ -48,6 +48,8 @@ class RandomRows(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, trace = kwargs or {}, self.trace
+        if func is torch.numel and isinstance(sized := (*args, *kwargs.values())[0], Traced):
+            sized._note_count()
         if trace and _takes_data(trace, (*args, *kwargs.values())) and not _in_a_loader():
             name = getattr(func, "__name__", "")
             if name in READING_ATTRIBUTES or name in ("__array__", *vars(Traced)):

@@ -4,13 +4,17 @@ The loader hands over `Traced` tensors, and whatever is computed from one is `Tr
 records is harmless in a metric, so it is only noted here. It is refused if it reaches a loss.
 """
 
+import copy
+import copyreg
 import itertools
 import re
 import sys
 import weakref
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +22,8 @@ from opacus.layers.dp_rnn import RNNLinear
 from opacus.utils.module_utils import has_trainable_params
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import Dataset
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import generators
@@ -84,13 +89,50 @@ class Trace:
     def start(self, batch: Any) -> Any:
         """The same batch, with its tensors traced."""
 
-        def marked(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.shape[:1] == (self.records,):
-                return traced(value, self, Rows(0))
-            self.escape = Mixed("the batch holds something other than tensors with a row a record")
-            return traced(value, self, self.escape)
+        other = Mixed("the batch holds something other than tensors with a row a record")
 
-        return tree_map(marked, batch)
+        def marked(value: Tensor) -> Any:
+            return traced(value, self, Rows(0) if has_rows(value) else other)
+
+        def has_rows(value: Any) -> bool:
+            if isinstance(value, Mapping):
+                return all(map(has_rows, tree_leaves(list(value.values()))))
+            return isinstance(value, Tensor) and value.shape[:1] == (self.records,)
+
+        if not all(map(has_rows, tree_leaves(batch))):
+            self.escape = other
+        return _with_tensors(marked, batch, {})
+
+
+def _with_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int, Any]) -> Any:
+    """The value with its tensors changed. What holds one is copied, as the data set may own it."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if id(value) in done or isinstance(value, type | ModuleType | nn.Module | Dataset):
+        return done.get(id(value), value)
+    done[id(value)] = value
+
+    def changed(parts: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        found = ((key, part, _with_tensors(change, part, done)) for key, part in parts)
+        return {key: new for key, part, new in found if new is not part}
+
+    items = changed(value.items()) if isinstance(value, dict) else {}
+    if isinstance(value, list | tuple | deque):
+        items = changed(enumerate(value))
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    state = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    attributes, result = changed(state.items()), value
+    if items and isinstance(value, tuple):
+        parts = [items.get(place, part) for place, part in enumerate(value)]
+        result = getattr(type(value), "_make", type(value))(parts)
+    elif items or attributes:
+        result = copy.copy(value)
+        for key, item in items.items():
+            result[key] = item
+    for name, attribute in attributes.items():
+        object.__setattr__(result, name, attribute)
+    done[id(value)] = result
+    return result
 
 
 class Traced(Tensor):
@@ -430,14 +472,16 @@ def _layout_with(
     # torch's losses take their own means.
     in_loss = layout == Reduced("sum") and place[0] == F.__name__ and call.name == "div"
     counted = trace.counted or in_loss
-    evident = place == trace.counted_at or in_loss or trace.telling
+    certain = place == trace.counted_at or in_loss
     for key, value in constants + [each[:2] for each in inputs if not each[2]]:
         if isinstance(layout, Mixed):
             break
         scales = counted and call.name in ("mul", "div")
         layout = (
             scales
-            and trace.constants.by_size(call.name, layout, value, call.records, evident=evident)
+            and trace.constants.by_size(
+                call.name, layout, value, call.records, certain=certain, telling=trace.telling
+            )
         ) or _with_constant(call, trace, sources[0], layout, key, value, counted=counted)
     return layout
 

@@ -4,7 +4,7 @@ import copy
 import io
 import pickle
 import random
-from collections import deque
+from collections import UserDict, deque
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -711,3 +711,55 @@ def test_a_transformers_mask_is_followed_with_no_shortcut():
         return x * mask[:, 0, 0]
 
     Loop().train(masked)
+
+
+def test_items_may_be_any_mapping():
+    loop = Loop(data=[UserDict(x=x, y=y) for x, y in zip(X.clone(), Y.clone(), strict=True)])
+    loop.loader = (batch.values() for batch in loop.loader)
+    assert loop.train().any()
+
+
+def private_again(net, make="make_private", **options):
+    _, optimizer, loader = getattr(PrivacyEngine(accountant="rdp"), make)(
+        module=net,
+        optimizer=torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0),
+        data_loader=DataLoader(TensorDataset(X, Y), batch_size=RECORDS),
+        max_grad_norm=CLIP,
+        **options,
+    )
+    return optimizer, loader
+
+
+@pytest.mark.parametrize("attach", [False, True])
+@pytest.mark.parametrize("change", ["head", "assign"])
+def test_the_budget_stays_with_a_model_whose_trained_parameters_are_all_new(change, attach):
+    loop = Loop(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)))
+    loop.train()
+    loop.model = net = loop.model.to_standard_module()
+    if change == "head":
+        net.requires_grad_(False)[1] = nn.Linear(4, 2)
+    else:
+        net.load_state_dict(net.state_dict(), assign=True)
+    loop.optimizer, loop.loader = private_again(net, noise_multiplier=5.0)
+    if attach:
+        assert (
+            attach_budget(loop.optimizer, loop.loader, Budget(epsilon=50, delta=1e-5))
+            is loop.ledger
+        )
+    loop.train()
+    assert loop.ledger.charges == 2
+
+
+def test_a_new_head_of_a_wrapped_model_takes_no_plain_step():
+    loop = Loop(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)))
+    loop.net.requires_grad_(False)[1] = nn.Linear(4, 2)
+    private, loop.optimizer = loop.optimizer, torch.optim.SGD(loop.net[1].parameters())
+    loop.refuses("not charged")
+    assert private.params == [] and loop.net[1].weight.grad is None
+
+
+def test_noise_from_the_true_count_is_refused_beside_a_public_count():
+    target = {"target_epsilon": 5, "target_delta": 1e-5, "epochs": 1, "epsilon_tolerance": 4}
+    made = private_again(nn.Linear(4, 2), "make_private_with_epsilon", **target)
+    with pytest.raises(UnaccountableLoop, match="get_noise_multiplier"):
+        attach_budget(*made, Budget(epsilon=5, delta=1e-5), records=RECORDS, batch_size=RECORDS)

@@ -3,6 +3,9 @@
 import copy
 import io
 import math
+from collections import UserDict
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -175,6 +178,11 @@ APART_LOSSES = {
     "huber": lambda o, y: F.huber_loss(o[:, 0], y.float()) / 2,
     "kl": lambda o, y: F.kl_div(o.log_softmax(1), F.one_hot(y, 2).float(), reduction="batchmean"),
     "margin": F.multi_margin_loss,
+    "several labels": lambda o, y: F.multilabel_margin_loss(o, torch.stack([y, y * 0 - 1], 1)),
+    "triplet": lambda o, y: F.triplet_margin_loss(o, F.one_hot(y, 2).float(), -o, margin=9),
+    "normal": lambda o, y: -torch.distributions.Normal(o[:, 0], 1.0).log_prob(y).mean(),
+    "categorical": lambda o, y: -torch.distributions.Categorical(logits=o).log_prob(y).mean(),
+    "rrelu": lambda o, y: F.cross_entropy(F.rrelu(o), y),
     "tokens": lambda o, y: F.cross_entropy(
         o[:, None].expand(-1, 3, 2).reshape(-1, 2), y[:, None].repeat(1, 3).view(-1)
     ),
@@ -210,6 +218,9 @@ MIXING_LOSSES = {
     "contrastive": lambda o, y: F.cross_entropy(o @ o.T, torch.arange(len(y))),
     "hardest": lambda o, y: each(o, y).topk(5).values.mean(),
     "size": lambda o, y: (each(o, y) / len(y)).mean(),
+    "size twice": lambda o, y: each(o, y).sum() / len(y) / len(y),
+    "numel": lambda o, y: each(o, y).mean() / torch.numel(y),
+    "norm": lambda o, y: F.pairwise_distance(o.T, -o.T).mean(),
 }
 MIXING_MODELS = {
     "centred": lambda x: x - x.mean(0),
@@ -365,6 +376,16 @@ def test_the_size_of_a_full_batch_cannot_pass_for_a_constant(count, divisor, ste
     assert loop.ledger.charges == steps
 
 
+def test_a_full_batchs_size_is_found_out_if_it_divides_twice():
+    def loss(out, y):
+        n = len(y)
+        return each(out, y).sum() / n / n
+
+    loop = Loop(count=RECORDS)
+    with pytest.raises(UnaccountableLoop, match="size"):
+        loop.train(loss), loop.train(loss)
+
+
 def test_a_full_batch_that_is_padded_to_test_its_constants_has_the_same_sum():
     loop = Loop(Net(lambda x: x.view(len(x), -1) / 3), loss_reduction="sum", count=RECORDS)
     loop.optimizer.param_groups[0]["lr"] = 0
@@ -479,6 +500,85 @@ def test_packed_sequences_and_collate_functions_need_the_callers_statement():
 def test_packing_that_reorders_the_rows_of_one_layer_is_always_refused():
     model = Net(lambda x, lstm: packed(x, lstm, False), DPLSTM(4, 4, batch_first=True))
     Loop(model, SEQUENCES, vouch=True).refuses("enforce_sorted")
+
+
+def sorted_and_back(x, lstm):
+    order = (x[..., 0] > 0).sum(1).argsort(descending=True)
+    return packed(x[order], lstm)[order.argsort()]
+
+
+def test_sorting_for_a_recurrent_layer_and_back_is_always_refused():
+    model = Net(sorted_and_back, DPLSTM(4, 4, batch_first=True))
+    Loop(model, SEQUENCES, vouch=True).refuses("Sort the whole batch before the model")
+
+
+ORDER = torch.arange(RECORDS).roll(1)
+MOVES = {
+    "index": lambda h: h[ORDER.tolist()],
+    "index_select": lambda h: h.T.index_select(-1, ORDER).T,
+    "gather": lambda h: h.gather(0, ORDER[:, None].expand_as(h)),
+    "scatter": lambda h: torch.zeros_like(h).scatter(0, ORDER[:, None].expand_as(h), h),
+    "assigned": lambda h: torch.zeros_like(h).index_put_((ORDER,), h),
+    "flip": lambda h: h.flip(-2),
+    "roll": lambda h: h.roll(1, 0),
+    "sort": lambda h: h.sort(0).values,
+}
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("name", MOVES)
+def test_rows_may_not_move_between_layers(name, mode):
+    model = Net(lambda x, layer: MOVES[name](layer(x)), nn.Linear(4, 4))
+    Loop(model, vouch=True, grad_sample_mode=mode).refuses("reordered")
+
+
+@pytest.mark.parametrize("records", [4, 5, RECORDS])
+def test_moves_along_other_axes_pass_even_if_they_have_the_batchs_size(records):
+    def last(x, lstm):
+        h = lstm(x)[0].flip(2).roll(1).roll(-1).roll(1, 1).topk(4).values
+        return h[torch.arange(len(x)), (x[..., 0] > 0).sum(1) - 1]
+
+    model = Net(last, DPLSTM(4, 2, batch_first=True, bidirectional=True))
+    Loop(model, SEQUENCES[:records], vouch=True).train(APART_LOSSES["gathered"])
+
+
+HOLDERS = {
+    "mapping": lambda x, y: UserDict(x=x, y=y),
+    "object": SimpleNamespace,
+    "slots": make_dataclass("Pair", ["x", "y"], frozen=True, slots=True),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_batch_is_followed_inside_any_container(name):
+    def collate(rows):
+        return HOLDERS[name](**dict(zip("xy", default_collate(rows), strict=True)))
+
+    def pairs():
+        return ((b.x, b.y) if hasattr(b, "x") else b.values() for b in loop.loader)
+
+    loop = Loop(vouch=True, loader={"collate_fn": collate})
+    loop.train(loader=pairs())
+    loop = Loop(vouch=True, loader={"collate_fn": collate})
+    temperature = nn.Parameter(torch.ones(()))
+    loop.refuses("outside the private", lambda o, y: F.cross_entropy(o / temperature, y), pairs())
+
+
+def as_lists(rows):
+    return [each.tolist() for each in default_collate(rows)]
+
+
+def test_a_loss_with_no_trace_is_always_refused():
+    loop = Loop(vouch=True, loader={"collate_fn": as_lists})
+    loop.refuses("not from a loss", F.cross_entropy, (map(torch.tensor, b) for b in loop.loader))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_untraced_records_cannot_change_a_parameter(trains):
+    model = chain(nn.Embedding(9, 4, max_norm=0.1).requires_grad_(trains), nn.Flatten(), width=20)
+    loop = Loop(model, TOKENS, vouch=True)
+    batches = ((torch.tensor(x.tolist()), y) for x, y in loop.loader)
+    loop.refuses("no noise", F.cross_entropy, batches)
 
 
 def test_a_loop_with_dropout_metrics_and_tiny_batches_runs_to_its_end():
