@@ -228,7 +228,7 @@ class Probe:
             counted = int(alone.nan_to_num().count_nonzero())  # A mean may leave a class out.
             alone = alone.nansum(0, keepdim=True) if len(together) == 1 else alone
             if together.isfinite().all() and not any(
-                _close(together * scale, alone) for scale in (1, len(rows), counted)
+                _close(together * scale, alone) for scale in (1, len(rows), counted or 1)
             ):
                 raise ModelError(
                     "The loss mixes the records of a batch: a record's loss alone is not its loss "

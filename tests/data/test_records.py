@@ -187,7 +187,7 @@ def test_a_test_set_that_copies_the_clients_rows_is_refused(given):
     x, y = torch.arange(300.0).view(100, 3), torch.arange(100) % 2
     clients = [(given(x[:50]), y[:50]), (given(x[50:]), y[50:])]
     from_clients(clients, (given(x + 0.5), y))
-    with pytest.raises(DataError, match="most of its rows"):
+    with pytest.raises(DataError, match="also among the private"):
         from_clients(clients, (given(x[10:].clone()), y[10:]))
 
 

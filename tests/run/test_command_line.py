@@ -129,11 +129,10 @@ def test_the_manual_names_every_key():
 def test_own_module_and_datasets_from_python(blobs):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(0.1), nn.Linear(8, 2))
     before, state = model[0].weight.clone(), torch.get_rng_state()
-    clients = {f"site {k}": TensorDataset(*pair) for k, pair in enumerate(blobs([300] * 4))}
+    *pairs, test = blobs([300] * 4 + [500])
+    clients = {f"site {k}": TensorDataset(*pair) for k, pair in enumerate(pairs)}
     budget = Budget(epsilon=2, delta=1e-6)
-    result = fedstas_dp.run(
-        model=model, clients=clients, test=blobs([500])[0], budget=budget, rounds=20
-    )
+    result = fedstas_dp.run(model=model, clients=clients, test=test, budget=budget, rounds=20)
     assert result.accuracy > 0.9 and result.report.guarantee == budget
     assert torch.equal(model[0].weight, before) and torch.equal(state, torch.get_rng_state())
     assert list(Path().iterdir()) == []
