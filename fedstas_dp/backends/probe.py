@@ -81,6 +81,7 @@ class Probe:
         model.loss = settle_class_axis(model.loss, self._call, self.inputs, outputs, self.targets)
         self.reference = ReferenceBackend(model, self.inputs, self.activations)
         if not is_stock_loss(model.loss):
+            self._round_refused_targets(outputs)
             self._check_side_channel()
         with _failing_as("The loss fails on one record", outputs=outputs, targets=self.targets):
             model.record_loss(outputs[0].clone(), self.targets[0].clone())
@@ -95,6 +96,14 @@ class Probe:
         with self._repeatable():
             self._check_loss(self._check_model())
             self._check_memory()
+
+    def _round_refused_targets(self, outputs: Tensor) -> None:
+        """A likelihood such as Bernoulli's or Poisson's takes only whole numbers."""
+        if self.targets.is_floating_point():
+            try:
+                self._model.record_loss(outputs[0].clone(), self.targets[0].clone())
+            except Exception:
+                self.targets = self.targets.round()
 
     def _call(self, inputs: Tensor) -> Tensor:
         return call(self._module, inputs)
@@ -125,10 +134,12 @@ class Probe:
                 outputs = self._call(record)
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != (1,):
             got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            remedy = "If it calls squeeze(), name the axis."
+            if isinstance(outputs, tuple | list):
+                remedy = "Concatenate the outputs with torch.cat, and split them in the loss."
             raise ModelError(
                 "The model must return one tensor with a row for each record, or an output with "
-                f"such `logits`, but for one record it returned {got}. If it calls squeeze(), "
-                "name the axis."
+                f"such `logits`, but for one record it returned {got}. {remedy}"
             )
         for name, value in self._state().items():
             if value != before.get(name):

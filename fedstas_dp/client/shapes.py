@@ -59,7 +59,11 @@ def synthetic_sequences(records: LazyRecords, model: FlatModel) -> tuple[Record,
     def runs(inputs: Any, targets: Tensor) -> bool:
         with suppress(Exception), torch.random.fork_rng(devices=[]):
             outputs = model.forward_private(model.initial(), inputs[:1])
-            model.record_loss(outputs[0], targets[0].to(model.device))
+            target = targets[0].to(model.device)
+            try:
+                model.record_loss(outputs[0].clone(), target.clone())
+            except Exception:  # The loss may take only whole numbers.
+                model.record_loss(outputs[0], target.round())
             return True
         return False
 

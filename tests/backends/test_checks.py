@@ -151,3 +151,19 @@ def test_a_default_type_of_float64_is_named():
             fedstas_dp.run(model=nn.Linear(6, 2), clients=[(torch.rand(4, 6), [0, 1, 0, 1])])
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_likelihood_may_take_only_whole_targets(net, ragged):
+    def loss(outputs, targets):
+        return -torch.distributions.Bernoulli(logits=outputs[:, 0]).log_prob(targets)
+
+    inputs = [torch.full((2 + k % 2 * ragged, 3), k / 8) for k in range(8)]
+    client = inputs if ragged else torch.stack(inputs), torch.arange(8.0) % 2
+    model = net(lambda m, x: m.a(x.mean(1)), a=nn.Linear(3, 1))
+    fedstas_dp.run(model=model, loss=loss, clients=[client], rounds=1)
+
+
+def test_several_outputs_must_be_concatenated(case_of, net):
+    with pytest.raises(ModelError, match="Concatenate the outputs"):
+        case_of(net(lambda m, x: (m.a(x), x.sum()), a=nn.Linear(6, 3)), (6,)).backend()
