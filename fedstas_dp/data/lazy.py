@@ -13,6 +13,7 @@ from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, each, parts_of
 from fedstas_dp.data.generators import secret_rng
+from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
 from fedstas_dp.errors import DataError
 from fedstas_dp.terminal import progress
@@ -58,6 +59,7 @@ class LazyRecords:
         ragged: The parts whose first axis differs between records. The target is the last part.
         extremes: A few records, which hold each part's least and greatest integer and length.
         change: Applied to each record after it is read.
+        persons: Where the unit is a person, the key of each record's person at the scan.
     """
 
     sources: Sequence[Any]
@@ -68,6 +70,7 @@ class LazyRecords:
     ragged: frozenset[int]
     extremes: np.ndarray
     change: Callable[[Any, Tensor], Record] = lambda *record: record
+    persons: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -75,7 +78,7 @@ class LazyRecords:
     def __getitem__(self, rows: Any) -> "LazyRecords":
         rows = np.asarray(rows)
         kept = {name: getattr(self, name)[rows] for name in ("places", "hashes", "extremes")}
-        return replace(self, **kept)
+        return replace(self, **kept, persons=None if self.persons is None else self.persons[rows])
 
     def to(self, _: torch.device) -> "LazyRecords":
         return self
@@ -107,6 +110,12 @@ class LazyRecords:
         source, index = self.places[row].tolist()
         try:
             item = _item(self.sources[source], self.readers[source], index, secret, secret)
+            persons = self.persons if self.readers[source] else None
+            if persons is not None and not is_of_person(item, persons[row]):
+                raise DataError(
+                    "its person id has changed since the first reading. The guarantee needs a "
+                    "Dataset's order to stay fixed"
+                )
             record = _fitted(as_record(item), self.like)
             if form(record, 1) != form(self.like, 1):
                 raise DataError("its form differs from the other records'")

@@ -1,5 +1,6 @@
 """Where a record lies: at an address in memory, or at an index of the Dataset that it came from."""
 
+import math
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ class Origin(NamedTuple):
     row: int
     addresses: tuple[int, ...]
     """Those of the inputs, and then the target's."""
+    label: float
+    """The target if it is one number, and otherwise NaN."""
 
 
 def origin_of(data: Any, row: int, item: Any) -> Origin | None:
@@ -30,7 +33,13 @@ def origin_of(data: Any, row: int, item: Any) -> Origin | None:
         inputs = tuple(inputs[name] for name in sorted(inputs, key=str))
     parts = inputs if isinstance(inputs, tuple) and inputs else (inputs,)
     target = item[1][None] if isinstance(item[1], Tensor) else item[1]
-    return Origin(data, row, (*map(address, parts), address(target)))
+    return Origin(data, row, (*map(address, parts), address(target)), _label(item[1]))
+
+
+def _label(target: Any) -> float:
+    if isinstance(target, Tensor | np.ndarray | np.generic) and math.prod(target.shape) == 1:
+        target = target.item()
+    return float(target) if isinstance(target, int | float) else math.nan
 
 
 def at_index(data: Any, rows: np.ndarray) -> np.ndarray:
@@ -40,8 +49,8 @@ def at_index(data: Any, rows: np.ndarray) -> np.ndarray:
 def places_in(origins: list[Origin]) -> np.ndarray:
     """The places of one Dataset's items: their addresses if they are rows of what it holds.
 
-    A row must have the item's index, or that of its target's row. A buffer that is filled again,
-    a constant and a row of a lookup table have neither.
+    A row must have the item's index, or that of its target's row or value among held labels. A
+    buffer that is filled again, a constant and a row of a lookup table have neither.
     """
     data, rows = origins[0].data, np.array([origin.row for origin in origins])
     size = len(data) if isinstance(data, Sized) else 0
@@ -51,11 +60,13 @@ def places_in(origins: list[Origin]) -> np.ndarray:
     *inputs, targets = np.array([origin.addresses for origin in origins], np.int64).T
     held = [part for value in getattr(data, "__dict__", {}).values() for part in _stores(value)]
     indexings = [(size, rows)] if rows.min() >= 0 and rows.max() < size else []
+    apart = not any(np.array_equal(targets, addresses) for addresses in inputs)
     for store in held:
-        start, step = span(store)
-        if step and not any(np.array_equal(targets, addresses) for addresses in inputs):
-            own, rest = np.divmod(targets - start, step)
-            if not rest.any() and own.min() >= 0 and own.max() < len(store):
+        if apart and (own := _rows_at(store, targets)) is not None:
+            indexings.append((len(store), own))
+        elif (own := _rows_at(store, inputs[0])) is not None:
+            labels = (other for other in held if other is not store and len(other) == len(store))
+            if any(_has_labels(other, own, origins) for other in labels):
                 indexings.append((len(store), own))
     places = np.zeros(len(rows), np.uint64)
     for found in inputs:
@@ -64,6 +75,21 @@ def places_in(origins: list[Origin]) -> np.ndarray:
             return at_index(data, rows)
         places = places * ODD + found.view(np.uint64)
     return places
+
+
+def _rows_at(store: Any, addresses: np.ndarray) -> np.ndarray | None:
+    """The rows of an array that start at these addresses, if each address has one."""
+    start, step = span(store)
+    if not step:
+        return None
+    rows, rest = np.divmod(addresses - start, step)
+    return None if rest.any() or rows.min() < 0 or rows.max() >= len(store) else rows
+
+
+def _has_labels(store: Any, rows: np.ndarray, origins: list[Origin]) -> bool:
+    """Whether the items' targets are the values in these rows, up to a change of type."""
+    pairs = zip(rows.tolist(), origins, strict=True)
+    return all(math.isclose(_label(store[row]), item.label, rel_tol=1e-6) for row, item in pairs)
 
 
 def _stores(value: Any) -> list[Any]:
@@ -75,6 +101,15 @@ def _stores(value: Any) -> list[Any]:
 def _starts(store: Any, rows: np.ndarray) -> Any:
     start, step = span(store)
     return start + rows * step if step else [address(store[row]) for row in rows.tolist()]
+
+
+def rows_overlap(array: Any) -> bool:
+    """Whether each row starts inside the one before it, as sliding windows do."""
+    if not span(array)[1] or len(array) < 2:
+        return False
+    step, *others = map(abs, array.stride() if isinstance(array, Tensor) else array.strides)
+    axes = zip(others, array.shape[1:], strict=True)
+    return any(step < stride * size and not step % stride for stride, size in axes)
 
 
 def address(row: Any) -> int:

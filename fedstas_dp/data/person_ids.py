@@ -10,14 +10,14 @@ from uuid import UUID
 import numpy as np
 from torch import Tensor
 
-from fedstas_dp.data.identity import check_spellings, hashes
+from fedstas_dp.data.identity import RESPELL, check_spellings, hashes, plain_id
 from fedstas_dp.errors import DataError
 
 
 def numbered_persons(
     given: list[Any], sizes: list[int], owners: list[str], public_ids: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row's person, the same at every client, and each person's identity."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A number for each row's person, the same at every client, and each one's identity and key."""
     numbers: dict[Any, int] = {}
     found = []
     for ids, size, owner in zip(given, sizes, owners, strict=True):
@@ -33,7 +33,23 @@ def numbered_persons(
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise DataError(f"person ids of the kinds {names} cannot be matched. Use one kind")
     check_spellings([key for key in keys if isinstance(key, str)])
-    return np.array(found, np.int64), hashes(ascii(key).encode() for key in numbers)
+    first: dict[Any, Any] = {}
+    for key in keys if tuple in kinds else ():
+        if (twin := first.setdefault(_plain(key), key)) != key:
+            raise DataError(f"the ids {twin!r} and {key!r} may or may not be one person. {RESPELL}")
+    identities = hashes(ascii(key).encode() for key in numbers)
+    return np.array(found, np.int64), identities, np.fromiter(numbers, object, len(numbers))
+
+
+def is_of_person(item: Any, key: Any) -> bool:
+    """Whether a Dataset's item has this person's id."""
+    return isinstance(item, tuple | list) and len(item) == 3 and bool(_key(item[2]) == key)
+
+
+def _plain(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_plain, key))
+    return plain_id(key) if isinstance(key, str) else key
 
 
 def check_names(names: list[Any], given: list[Any]) -> None:

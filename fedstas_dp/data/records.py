@@ -202,9 +202,11 @@ def from_clients(
     given = dict(zip(owners, sources, strict=True))
     (inputs, targets), held, sizes, (*ids, public_ids) = gathered(given, test)
     if unit == "person":
-        persons, identities = numbered_persons(ids, sizes, owners, public_ids)
+        persons, identities, person_keys = numbered_persons(ids, sizes, owners, public_ids)
         if isinstance(clients, Mapping):
             check_names(keys, ids)
+        if isinstance(inputs, LazyRecords):
+            inputs = targets = replace(inputs, persons=person_keys[persons])
         holders = np.repeat(np.arange(len(names)), sizes)
         rows, offsets, runs = arrange(holders, len(names), persons, sites_per_person)
         records = Records(inputs[rows], targets[rows], offsets, runs, identities[persons[rows]])

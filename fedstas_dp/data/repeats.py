@@ -10,7 +10,7 @@ from fedstas_dp.config.data import Unit
 from fedstas_dp.data.forms import is_several
 from fedstas_dp.data.identity import hashes
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
+from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
 from fedstas_dp.data.overlap import check_not_copied
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows
@@ -27,6 +27,14 @@ def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, h
     alive: list[Any] = []  # Or a later array could get the address of one that was made here.
     places = [_places(source, alive) for source in (*clients.values(), test)]
     _check_places(list(clients), places, unit)
+    for owner, source in clients.items() if unit == "record" else ():
+        parts = source.tensors if type(source) is TensorDataset else source
+        if isinstance(parts, tuple | list) and parts and rows_overlap(parts[0]):
+            raise DataError(
+                f"the inputs of {owner} overlap in memory, as sliding windows do, so one value is "
+                "in several records. Give the windows of one series one person id, with unit = "
+                "'person'. To protect only one window at a time, pass a copy"
+            )
     if isinstance(inputs, LazyRecords):
         reached = _reached([inputs, held[0]] if held else [inputs])
         _check_places(list(clients), [reached.get(k, own) for k, own in enumerate(places)], unit)
@@ -73,7 +81,8 @@ def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> Non
         named = " and ".join(owners[k] for k in np.unique(holders[again.argmax() :][:2]))
         raise DataError(
             f"a record is given more than once, at {named}, so its guarantee would not hold. Give "
-            f"each row to one client, once. To oversample a class, weight its loss. {_COPIES}"
+            f"each row to one client, once. To oversample a class, weight its loss by a public "
+            f"constant, never by private counts. {_COPIES}"
         )
     if (shared := np.isin(places, public)).any():
         raise DataError(

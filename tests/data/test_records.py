@@ -163,6 +163,44 @@ def test_repeats_are_found_through_a_users_own_datasets():
         from_clients([own([0, 1, 2])], (x[2:], y[2:]))
 
 
+@pytest.mark.parametrize("labels", [np.array, list, lambda y: y / 3])
+@pytest.mark.parametrize("target", [lambda y: y, float, lambda y: torch.tensor(y).float()])
+def test_an_oversampled_row_is_found_whatever_its_targets_type(labels, target):
+    def picked(rows):
+        return Mine(lambda s, k: (s.x[rows[k]], target(s.y[rows[k]])), len(rows), x=X, y=labels(Y))
+
+    from_clients([picked([2, 0]), picked([1])], picked([3]))
+    with pytest.raises(DataError, match=r"more than once.*public constant"):
+        from_clients([picked([0, 1, 2, 2, 2])])
+    with pytest.raises(DataError, match="in the test set"):
+        from_clients([picked([2, 0])], picked([3, 2]))
+
+
+def test_a_row_that_changes_its_person_contributes_zero(caplog):
+    rows = [(X[k], Y[k], ("north", torch.tensor(k % 2))) for k in range(4)]
+    records = from_clients([Mine(lambda _, k: rows[k], 4)], unit="person").records.inputs
+    assert all(map(records.read, range(4)))
+    rows[0], rows[1] = rows[1], rows[0]
+    assert [records.read(row) is None for row in range(4)] == [True, False, True, False]
+    assert "order to stay fixed" in caplog.text
+
+
+def test_tuple_ids_may_differ_in_one_part():
+    ids = [("north", 7), ("south", "007"), ("North", 8), ("north", "7")]
+    assert len(from_clients([(X, Y, ids)], unit="person").records.persons) == 4
+
+
+def test_sliding_windows_are_not_separate_records():
+    series, y = torch.arange(20.0).view(10, 2), torch.tensor(Y)
+    windows = series.unfold(0, 4, 2)
+    for client in (windows, y), (windows.numpy(), y), TensorDataset(windows, y):
+        with pytest.raises(DataError, match="overlap in memory"):
+            from_clients([client])
+    from_clients([(windows, y, [0] * 4)], unit="person")
+    for apart in windows.clone(), series.unfold(0, 2, 2)[:4], np.asfortranarray(X):
+        from_clients([(apart, y)])
+
+
 def test_datasets_may_share_a_buffer_a_constant_or_a_lookup_table():
     table, buffer, y = torch.eye(4), torch.zeros(4), torch.arange(4) // 2
     inner, ids = TensorDataset(table, y), [0, 1, 1, 3]
@@ -306,6 +344,7 @@ def test_one_row_cannot_turn_a_list_of_ids_into_a_table():
         ([7, 8], ["007", "T09"], "may or may not be one person"),
         (["P1", "p1"], ["a", "b"], "may or may not be one person"),
         ([7, 8], ["7.0", "9.0"], "may or may not be one person"),
+        ([("A", 7), ("A", 8)], [("a", "007"), ("b", 8)], "may or may not be one person"),
         ([7, 8], [(7,), (9,)], "kinds str and tuple"),
         (["a", "nan"], ["b", "c"], "is missing"),
         (np.float32([2**24, 2**24 + 1]), [0, 1], "too large for float32"),
