@@ -367,9 +367,7 @@ def _read_text(origin: Origin, width: int, check: QuoteCheck) -> pa.Table:
 
 
 def _fast_batches(origin: Origin, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    def on_odd_row(row: pyarrow.csv.InvalidRow) -> str:
-        return "error" if row.text.replace(origin.delimiter, "").strip() else "skip"
-
+    # No `invalid_row_handler`: if Arrow's thread lets go of one as Python exits, it aborts.
     compression = "gzip" if origin.path.suffix.lower() == ".gz" else None
     with pa.input_stream(origin.path, compression) as stream:
         yield from pyarrow.csv.open_csv(
@@ -381,9 +379,7 @@ def _fast_batches(origin: Origin, schema: pa.Schema) -> Iterator[pa.RecordBatch]
                 block_size=1 << 22,
                 use_threads=False,
             ),
-            pyarrow.csv.ParseOptions(
-                delimiter=origin.delimiter, newlines_in_values=True, invalid_row_handler=on_odd_row
-            ),
+            pyarrow.csv.ParseOptions(delimiter=origin.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=schema),
         )
 
