@@ -61,8 +61,8 @@ def test_predictions_on_raw_text(settings, save_text_encoder, tmp_path):
 
 def test_other_columns_are_used_beside_the_text(settings, tmp_path):
     rows = [f"my card,{k % 2 * 10},{['card', 'fx'][k % 2]}" for k in range(400)]
-    for name in ("messages.csv", "test.csv"):
-        (tmp_path / name).write_text("\n".join(["message,sum,topic", *rows]))
+    for name, own in (("messages.csv", rows), ("test.csv", rows[:100])):
+        (tmp_path / name).write_text("\n".join(["message,sum,topic", *own]))
     assert fedstas_dp.run(settings | {"data.columns": {"sum": {"range": [0, 10]}}}).accuracy == 1
 
 
