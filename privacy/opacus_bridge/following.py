@@ -140,6 +140,8 @@ def follow(
 def _deliver(meter: Meter) -> None:
     """Before a batch reaches the model, extend the budget to any part that it has gained."""
     if (module := meter.model()) is not None:
+        if len(meter.sampler._waiting) == 1:  # No earlier batch may yet have its backward pass.
+            gradients.forget_passes(module)
         for part in (*module.parameters(), *module.modules()):
             if part not in _FOLLOWED:
                 _FOLLOWED[part] = _Followed(meter)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
+from opacus.utils.module_utils import has_trainable_params
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -64,6 +65,22 @@ def mended_samplers(hooks: Any) -> Any:
         elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
             samplers[kind] = partial(_convolution, sampler)
     return replaced(hooks, GRAD_SAMPLERS=samplers)
+
+
+def forget_passes(model: nn.Module) -> None:
+    """Drop what Opacus keeps for the layer calls that no backward pass has reached.
+
+    It would take them for part of the next batch, and undo that batch's mean by their size.
+    """
+    for layer in model.modules():
+        # Any other layer has no hooks, and may use these names for itself.
+        if any(hasattr(p, "_forward_counter") for p in layer.parameters(recurse=False)):
+            vars(layer).pop("max_batch_len", None)
+            vars(layer).get("activations", []).clear()
+    for p in model.parameters():
+        vars(p).pop("_current_grad_sample", None)
+        if "_forward_counter" in vars(p):
+            vars(p)["_forward_counter"] = 0
 
 
 def as_a_sum(hooks: Any, loss: Tensor, records: int, backward: "partial[None]") -> None:
@@ -118,12 +135,16 @@ def ghost_backward(loss: Any, drawn: int) -> None:
         calls.append(_Call(*call))
         return {}
 
+    for layer in hooks._module.modules():
+        if has_trainable_params(layer):  # Opacus would undo the mean by its longest stored input.
+            vars(layer)["max_batch_len"] = len(losses)
     samplers = dict.fromkeys(map(type, hooks._module.modules()), keep)
     with replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
         (_wide(losses).mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
     loss.optimizer.zero_grad()
+    forget_passes(hooks._module)
     for p in hooks.trainable_parameters:
-        p._forward_counter, p.grad = 0, torch.zeros_like(p)
+        p.grad = torch.zeros_like(p)
     if any(len(call.backprops) != len(losses) for call in calls):
         raise UnaccountableLoop(UNEVEN)
     with mended_samplers(hooks), torch.no_grad(), torch.autocast(losses.device.type, enabled=False):

@@ -104,6 +104,16 @@ class Call(NamedTuple):
     records: int
 
 
+def is_alias(args: dict[str, Any]) -> bool:
+    """Whether `as_strided` leaves each value in its place: an axis of length 1 has any stride."""
+    tensor = args["self"]
+    if tuple(args["size"]) != tensor.shape or len(args["stride"]) != tensor.ndim:
+        return False
+    axes = zip(tensor.shape, tensor.stride(), args["stride"], strict=True)
+    same_start = args["storage_offset"] in (None, tensor.storage_offset())
+    return same_start and all(size == 1 or old == new for size, old, new in axes)
+
+
 def hides_values(call: Call) -> bool:
     """Whether the result is known to be a dense tensor whose shape follows its inputs' shapes."""
     if not isinstance(call.out, Tensor) or call.out.layout != torch.strided:

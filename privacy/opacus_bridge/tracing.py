@@ -37,6 +37,7 @@ from privacy.opacus_bridge.operations import (
     Reduced,
     Rows,
     hides_values,
+    is_alias,
     is_linear,
     layout_after,
     readings,
@@ -367,6 +368,10 @@ def _signature(func: Any) -> _Signature:
 
 
 def _read_by(name: str) -> Mixed:
+    if torch.is_inference_mode_enabled():  # There, torch does not break layers into their parts.
+        return Mixed(
+            f"`{name}` cannot be followed under torch.inference_mode(). Use torch.no_grad() instead"
+        )
     return _READ if name == "_local_scalar_dense" else Mixed(f"at `{name}`, {_READ.cause}")
 
 
@@ -379,6 +384,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     name, defaults, writes, operands, tags = _signature(func)
     named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    if name == "as_strided" and is_alias(named):
+        name = "alias"
     values = [
         (key, each)
         for key in operands

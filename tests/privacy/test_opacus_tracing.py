@@ -138,6 +138,16 @@ APART_MODELS = {
         lambda: chain(nn.InstanceNorm2d(2, affine=True), nn.AvgPool2d(3), nn.Flatten(), width=8),
     ),
     "conv1d": (SEQUENCES, lambda: chain(nn.Conv1d(5, 4, 2), nn.MaxPool1d(3), nn.Flatten())),
+    "pooled tokens": (
+        TOKENS,
+        lambda: Net(
+            lambda x, embed: F.adaptive_avg_pool1d(embed(x).mT, 1).squeeze(2), nn.Embedding(9, 4)
+        ),
+    ),
+    "pooled channels last": (
+        IMAGES,
+        lambda: Net(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).flatten(1), width=6),
+    ),
     "fixed batch norm": (VECTORS, lambda: chain(frozen(nn.BatchNorm1d(4)).eval())),
     "activations": (VECTORS, lambda: chain(nn.Linear(4, 4), nn.PReLU(), nn.RMSNorm(4))),
     "more activations": (VECTORS, lambda: Net(activations)),
@@ -600,3 +610,52 @@ def test_a_loop_with_dropout_metrics_and_tiny_batches_runs_to_its_end():
     assert loop.ledger.charges == 20 and total > 0 and repr(correct).startswith("tensor(")
     torch.save(copy.deepcopy(torch.cat(outputs)), file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue())).tolist() == torch.cat(outputs).tolist()
+
+
+@pytest.mark.parametrize(("strides", "offset"), [((0, 1), 0), ((1, 4), 0), ((4, 1), 4)])
+def test_strides_that_move_values_are_refused(strides, offset):
+    def in_place(x):
+        return x.repeat(1, 8)[:, :4].as_strided_(x.shape, (8 * strides[0], strides[1]), offset)
+
+    Loop(Net(in_place)).refuses("as_strided")
+
+
+def test_a_refusal_under_inference_mode_names_no_grad():
+    def encode(x, encoder):
+        with torch.inference_mode():
+            h = encoder(x)
+        return h.clone()
+
+    Loop(Net(encode, frozen(nn.Linear(4, 4)))).refuses(r"Use torch.no_grad\(\)")
+
+
+@pytest.mark.parametrize(
+    ("mode", "unused", "vouch"),
+    [
+        ("ghost", "head", True),
+        ("ghost", "late call", False),
+        ("ghost", "late call", True),
+        ("ghost", "early call", True),
+        ("hooks", "late call", False),
+        ("hooks", "late call", True),
+    ],
+)
+def test_a_call_with_no_backward_pass_does_not_rescale_other_batches(mode, unused, vouch):
+    net = nn.ModuleList(nn.Conv1d(1, 2, 1, bias=False) for _ in range(1 + (unused == "head")))
+    x = torch.full((RECORDS, 1, 1), CLIP / 100)
+    loop = Loop(net, x, vouch=vouch, grad_sample_mode=mode)
+    criterion, longer = (*loop.ghost, F.cross_entropy)[0], torch.ones(3 * RECORDS, 1, 1)
+    for step in range(3):
+        for x, y in loop.loader:
+            loop.optimizer.zero_grad()
+            if unused == "early call":
+                net[0](longer)
+            if unused == "head" and not step and vouch:
+                net[1](longer)
+            outputs = [head(x).flatten(1) for head in net]
+            criterion(outputs[-1 if step else 0], y * 0).backward()
+            loop.optimizer.step()
+            if unused == "late call":
+                net[0](longer)
+        length = torch.cat([p.summed_grad.flatten() for p in net.parameters()]).norm()
+        assert length.item() == pytest.approx(RECORDS * CLIP / 100 / math.sqrt(2), rel=0.01)
