@@ -99,6 +99,8 @@ class Meter:
         self._check_snapshot()
         if isinstance(loss, tracing.Traced) and (model := self.model()) is not None:
             tracing.check_loss(loss, reduction, vouched=self.payer.vouched)
+            if reduction:  # A ghost pass never adds two batches' rows.
+                tracing.check_one_batch(model, loss._trace)
             if self.payer.vouched:  # The layers of a packed sequence see fewer rows.
                 check_order(loss, loss._trace.records)
             else:

@@ -302,6 +302,21 @@ def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
     return 0 if batch_first or isinstance(layer, RNNLinear) else 1
 
 
+def check_one_batch(model: nn.Module, trace: Trace) -> None:
+    """Opacus adds up row i of all the calls that await a backward pass, whatever their batch."""
+    stored = [
+        getattr(each, "activations", ()) for each in model.modules() if has_trainable_params(each)
+    ]
+    for rows in tree_leaves(stored):
+        other = isinstance(rows, Traced) and rows._trace is not trace
+        if other and not isinstance(rows._layout, Drawn):
+            raise UnaccountableLoop(
+                "the model has also run on another batch, whose records Opacus would clip "
+                "together with these. Finish each backward pass before the next forward pass, "
+                "and run any other under torch.no_grad()"
+            )
+
+
 def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
     """Opacus takes row i of each input that it has stored for a layer to be record i's."""
     records = loss._trace.records

@@ -659,3 +659,12 @@ def test_a_call_with_no_backward_pass_does_not_rescale_other_batches(mode, unuse
                 net[0](longer)
         length = torch.cat([p.summed_grad.flatten() for p in net.parameters()]).norm()
         assert length.item() == pytest.approx(RECORDS * CLIP / 100 / math.sqrt(2), rel=0.01)
+
+
+@pytest.mark.parametrize("vouch", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
+def test_two_batches_may_not_await_their_backward_passes_together(first, vouch):
+    loop = Loop(vouch=vouch)
+    losses = [F.cross_entropy(loop.net(x), y) for _ in "12" for x, y in [next(iter(loop.loader))]]
+    with pytest.raises(UnaccountableLoop, match="also run on another batch"):
+        losses[first].backward()
