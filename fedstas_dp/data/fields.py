@@ -69,6 +69,13 @@ def as_given(inputs: Tensor | Fields) -> Any:
     return dict(zip(inputs.names, inputs.parts, strict=True)) if inputs.names else inputs.parts
 
 
+def label_apart(item: Any) -> Any:
+    """A Dataset's dictionary that holds a label as (inputs, target), and any other item as is."""
+    if isinstance(item, Mapping) and (label := {"label", "labels"} & set(item)):
+        return {key: item[key] for key in item if key not in label}, item[max(label)]
+    return item
+
+
 def call(module: nn.Module, inputs: Tensor | Fields) -> Tensor:
     """The module's outputs, or their `logits` if they have names.
 

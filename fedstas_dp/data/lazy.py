@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
-from fedstas_dp.data.fields import Fields, each, parts_of
+from fedstas_dp.data.fields import Fields, each, label_apart, parts_of
 from fedstas_dp.data.generators import secret_rng
 from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
@@ -185,8 +185,8 @@ def scanned(
                 f"{_described(like)}. Records may differ only in the length of their first axis"
             )
         persons[holder] += () if isinstance(item, Mapping) else item[2:]
-        hashes[row] = record_hashes(record)
-        spans.append([(a.size, a.min(initial=0), a.max(initial=0)) for a in _arrays(record)])
+        hashes[row] = _hashes(arrays := _arrays(record))
+        spans.append([(a.size, a.min(initial=0), a.max(initial=0)) for a in arrays])
     table = np.array(spans, np.float64)
     faulty = int((~np.isfinite(table)).any((1, 2)).sum())
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
@@ -273,14 +273,17 @@ def _arrays(record: Any) -> list[np.ndarray]:
 
 
 def record_hashes(record: Record) -> list[int]:
-    contents = [b"%d " % array.size + array.tobytes() for array in _arrays(record)]
+    return _hashes(_arrays(record))
+
+
+def _hashes(arrays: list[np.ndarray]) -> list[int]:
+    contents = [b"%d " % array.size + array.tobytes() for array in arrays]
     return [xxh3_64(b"".join(c)).intdigest() for c in (contents[:-1], contents[-1:])]
 
 
 def as_record(item: Any) -> Record:
     """A Dataset's item as new tensors, in the types that a run uses."""
-    if isinstance(item, Mapping) and (label := {"label", "labels"} & set(item)):
-        item = {key: item[key] for key in item if key not in label}, item[max(label)]
+    item = label_apart(item)
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise DataError(
             "each item must be an (input, target) pair, with a person id if need be, or a "

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedstas_dp.data.fields import label_apart
+
 ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
 
 
@@ -24,8 +26,7 @@ class Origin(NamedTuple):
 
 def origin_of(data: Any, row: int, item: Any) -> Origin | None:
     """None for an item that is no record, such as a word of a vocabulary."""
-    if isinstance(item, Mapping) and (label := {"label", "labels"} & item.keys()):
-        item = {key: item[key] for key in item if key not in label}, item[max(label)]
+    item = label_apart(item)
     if not isinstance(item, tuple | list) or len(item) < 2:
         return None
     inputs = item[0]

@@ -33,8 +33,7 @@ class Placement:
 
 
 def placing_settings(config: DataConfig, seed: int, simulated: bool) -> dict[str, Any]:
-    keys = {"client_column", "person_column", "public_fraction", "validation_fraction"}
-    keys.add("exact_ids")
+    keys = {"client_column", "person_column", "exact_ids", "public_fraction", "validation_fraction"}
     settings: dict[str, Any] = {}
     if config.public_fraction or config.validation_fraction:
         settings["seed"] = config.seed or 0
