@@ -297,7 +297,8 @@ def _check_loader(loader: DataLoader[Any], *, vouched: bool) -> None:
     if repeats([loader.dataset]):
         raise UnaccountableLoop(
             "a Subset or ConcatDataset holds a record more than once, and each copy would be "
-            "clipped apart. Keep one copy, and make more passes or weight its loss"
+            "clipped apart. Keep one copy, and make more passes or weight its loss by a public "
+            "constant"
         )
     collate: Any = loader.collate_fn
     while inner := getattr(collate, "wrapped_collator_fn", None) or getattr(
