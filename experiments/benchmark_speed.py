@@ -53,7 +53,8 @@ def workload(name: str, settings: Settings) -> Config:
 
 def seconds_of(name: str, contender: str, settings: Settings, sentences: Path) -> list[float]:
     if name == "lora":
-        timed, start = lora.seconds(sentences, contender, WORKLOADS[name][2])
+        device = str(settings.get("device", "cpu"))
+        timed, start = lora.seconds(sentences, contender, WORKLOADS[name][2], device)
         if start:
             print(f"lora: {start:.1f} s pass before our first round", file=sys.stderr)
         return timed

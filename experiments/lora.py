@@ -46,10 +46,10 @@ def _workload(path: Path) -> tuple[nn.Module, list[tuple[dict[str, Tensor], Tens
     return get_peft_model(base, adapters).train(), clients
 
 
-def seconds(path: Path, contender: str, rounds: int) -> tuple[list[float], float]:
+def seconds(path: Path, contender: str, rounds: int, device: str) -> tuple[list[float], float]:
     """Seconds of each timed round and, for ours, the seconds before the first round."""
     model, clients = _workload(path)
-    config = load_config(Config(rounds=rounds + 2), SETTINGS)
+    config = load_config(Config(rounds=rounds + 2, device=device), SETTINGS)
     if contender in opacus_loop.STYLES:
         data = [torch.utils.data.TensorDataset(*x.values(), y) for x, y in clients]
         return opacus_loop.timed(config, contender, model, data, _logits), 0.0

@@ -71,6 +71,9 @@ def timed(
 ) -> list[float]:
     """As `round_seconds`, for a given model and clients. `call(model, *inputs)` gives logits."""
     warnings.simplefilter("ignore")
+    device = torch.device(config.device)
+    model.to(device)
+    clients = [TensorDataset(*(part.to(device) for part in own.tensors)) for own in clients]
     weights = [
         parameter.data.clone() for parameter in model.parameters() if parameter.requires_grad
     ]
@@ -89,10 +92,10 @@ def timed(
                 private = _Private(copy.deepcopy(model), clients[client], rate, "hooks")
                 batches = itertools.islice(private.loader, steps)
             else:
-                batches = (
-                    clients[client][kept] for kept in torch.rand(steps, len(clients[client])) < rate
-                )
+                draws = torch.rand(steps, len(clients[client]), device=device) < rate
+                batches = (clients[client][kept] for kept in draws)
             torch._foreach_add_(average, private.train(weights, batches, call), alpha=1 / cohort)
         torch._foreach_copy_(weights, average)
+        torch.get_device_module(device).synchronize()
         seconds.append(time.perf_counter() - began)
     return seconds[1:]
