@@ -9,6 +9,7 @@ rows whose gradients are dropped.
 import math
 import warnings
 import weakref
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ T = TypeVar("T")
 
 _SAMPLERS: "weakref.WeakSet[WatchedSampler]" = weakref.WeakSet()
 _MARGIN = 1.1  # The pieces of a draw have room for so many times the public count of the records.
-_OVERFLOW = 1e-12  # The most chance that a draw does not fit in them.
+_OVERFLOW = 1e-20  # The most chance that a draw does not fit in them.
 _SHUFFLED = (
     "the data set is a shuffled Subset, as from random_split. Epsilon covers its items, but not "
     "the data before the split, where one more record moves many others. Split by each record's id"
@@ -110,7 +111,9 @@ class WatchedSampler(UniformWithReplacementSampler):
         return max(1, math.ceil(self._longest_draw(count) / most))
 
     def _longest_draw(self, records: int) -> int:
-        return int(binom.isf(_OVERFLOW, records, min(self.sample_rate, 1)))
+        """By bisection, because SciPy's `isf` gives up below a chance of 1e-16."""
+        longer = binom(records, min(self.sample_rate, 1)).sf
+        return bisect_left(range(records), True, key=lambda rows: longer(rows) <= _OVERFLOW)
 
     def draws(self, most: int | None) -> Iterator[list[list[int]]]:
         """The rows of each piece of each draw. With no limit on their size, there is one piece."""
