@@ -17,6 +17,7 @@ from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.backends.probe import Probe
 from fedstas_dp.backends.separate import by_record
 from fedstas_dp.backends.threads import guard_forks
+from fedstas_dp.data.generators import forked
 from fedstas_dp.errors import ConfigError, ModelError
 
 __all__ = ["Backend", "FlatModel", "by_record", "check_records", "make_backend"]
@@ -48,7 +49,7 @@ def make_backend(
     # until it has seen a block this large (just under its cap of 32 MiB) come and go.
     torch.empty(31 << 20, dtype=torch.uint8)
     guard_forks()
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), full_precision(model.device):
+    with forked(), torch.enable_grad(), full_precision(model.device):
         probe = Probe(model, inputs, targets)
         if kind == "reference":
             return probe.reference

@@ -1,10 +1,10 @@
 """Checks of a model's layers and of the records, made before any budget is spent."""
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fedstas_dp.backends.flat import FlatModel
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.lazy import LazyRecords, stacked
 from fedstas_dp.errors import DataError, ModelError
 from fedstas_dp.terminal import progress
@@ -58,7 +58,7 @@ def check_records(model: FlatModel, inputs: Tensor, targets: Tensor) -> None:
     # Stock layers take any floating-point value, so one record's outputs can stand in for all.
     stock = isinstance(inputs, Tensor) and inputs.is_floating_point() and model.stock_layers
 
-    @torch.random.fork_rng(devices=[])
+    @forked()
     def fault(rows: np.ndarray) -> Exception | None:
         try:
             if isinstance(inputs, LazyRecords):

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.backends.separate import by_record
 from fedstas_dp.data.fields import call
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.reach import copied, named, reached
 from fedstas_dp.data.state import Isolated
@@ -267,6 +268,14 @@ class FlatModel:
             raise ModelError(f"it must return one value for each record, but returned {got}.")
         return loss.reshape(())
 
+    def fitting_targets(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Synthetic targets, rounded if the loss refuses them, as Poisson's likelihood does."""
+        try:
+            self.record_loss(outputs[0].clone(), targets[0].clone())
+        except Exception:
+            return targets.round()
+        return targets
+
     def state(self, weights: Tensor) -> dict[str, Tensor]:
         """The whole model at `weights`, as tensors that must not be changed or kept."""
         if self._hashes() != self._shared_hashes:
@@ -324,7 +333,7 @@ class FlatModel:
             return self.loss(outputs, targets)
         if not public:
             return by_record(self.record_loss, outputs, targets)
-        with torch.random.fork_rng(devices=[]):
+        with forked():
             losses = by_record(partial(self.record_loss, public=True), outputs, targets)
         return losses if outputs.requires_grad else losses.detach()
 

@@ -18,7 +18,7 @@ from fedstas_dp.backends.checks import check_layer_types, describe
 from fedstas_dp.backends.flat import FlatModel, bytes_of
 from fedstas_dp.backends.reference import ReferenceBackend
 from fedstas_dp.data.fields import call, parts_of
-from fedstas_dp.data.generators import held_generators, renew_seeds
+from fedstas_dp.data.generators import forked, held_generators, renew_seeds
 from fedstas_dp.errors import ModelError
 from fedstas_dp.models import is_stock_loss, settle_class_axis
 
@@ -81,7 +81,7 @@ class Probe:
         model.loss = settle_class_axis(model.loss, self._call, self.inputs, outputs, self.targets)
         self.reference = ReferenceBackend(model, self.inputs, self.activations)
         if not is_stock_loss(model.loss):
-            self._round_refused_targets(outputs)
+            self.targets = model.fitting_targets(outputs, self.targets)
             self._check_side_channel()
         with _failing_as("The loss fails on one record", outputs=outputs, targets=self.targets):
             model.record_loss(outputs[0].clone(), self.targets[0].clone())
@@ -96,14 +96,6 @@ class Probe:
         with self._repeatable():
             self._check_loss(self._check_model())
             self._check_memory()
-
-    def _round_refused_targets(self, outputs: Tensor) -> None:
-        """A likelihood such as Bernoulli's or Poisson's takes only whole numbers."""
-        if self.targets.is_floating_point():
-            try:
-                self._model.record_loss(outputs[0].clone(), self.targets[0].clone())
-            except Exception:
-                self.targets = self.targets.round()
 
     def _call(self, inputs: Tensor) -> Tensor:
         return call(self._module, inputs)
@@ -172,8 +164,7 @@ class Probe:
         model, record, target = self._model, self.inputs[0], self.targets[0]
 
         def loss() -> Tensor | None:
-            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
+            with contextlib.suppress(Exception), forked(seed=0):
                 return model.record_loss(outputs.clone(), target.clone()).detach().nan_to_num()
             return None
 
@@ -269,12 +260,13 @@ class Probe:
     def _check_memory(self) -> None:
         """State in a closure or a global variable cannot be put back between records."""
 
+        @forked(seed=0)
         def loss(row: int) -> float:
-            torch.default_generator.manual_seed(0)
             return self.reference.gradient(self.inputs[row], self.targets[row])[0]
 
         first, _, again = map(loss, (0, 1, 0))
-        if self.inputs.device.type == "cpu" and abs(first - again) > 1e-6 * abs(first):
+        rounding = 1e-6 if self.inputs.device.type == "cpu" else 1e-5  # A GPU reorders sums.
+        if abs(first - again) > rounding * abs(first):
             raise ModelError(
                 "The model or loss gives another value for the same record after seeing others, so "
                 "it keeps state in a closure or a global variable, which no noise would cover. "

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fedstas_dp.backends import FlatModel
 from fedstas_dp.backends.flat import bytes_of
 from fedstas_dp.data.fields import call, parts_of
+from fedstas_dp.data.generators import forked
 from fedstas_dp.models import is_stock_loss
 
 
@@ -38,6 +39,8 @@ def behaviour_hash(module: nn.Module, model: FlatModel, inputs: Tensor, targets:
     seen: list[Any] = [layout_hash(module, model), _settings(copy)]
     model.load(model.parameters(copy.eval()), torch.zeros(model.size))
     inputs, targets = (part[:1].to(model.device, copy=True) for part in (inputs, targets))
+    with forked(), contextlib.suppress(Exception):
+        targets = model.fitting_targets(model.forward_private(model.initial(), inputs), targets)
     calls = _Calls(seen, [*parts_of(inputs), targets, *copy.parameters(), *copy.buffers()])
     loss = model.loss_on(copy)
     stock = is_stock_loss(loss)
@@ -46,8 +49,7 @@ def behaviour_hash(module: nn.Module, model: FlatModel, inputs: Tensor, targets:
     elif stock:
         seen.append(loss.__name__)
     # Code that raises at zero weights is known by the calls that it made until then.
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), contextlib.suppress(Exception), calls:
-        torch.default_generator.manual_seed(0)
+    with forked(seed=0), torch.no_grad(), contextlib.suppress(Exception), calls:
         outputs = call(copy, inputs)
         if not stock:
             loss(outputs, targets)

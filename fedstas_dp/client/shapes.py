@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedstas_dp.backends import FlatModel
 from fedstas_dp.data.fields import Fields, as_given, call, each, parts_of
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.lazy import LazyRecords, Record
 from fedstas_dp.errors import DataError
 
@@ -57,19 +58,16 @@ def synthetic_sequences(records: LazyRecords, model: FlatModel) -> tuple[Record,
         return synthetic_records(each(lambda _: next(parts), records.like[0]), next(parts))
 
     def runs(inputs: Any, targets: Tensor) -> bool:
-        with suppress(Exception), torch.random.fork_rng(devices=[]):
+        with suppress(Exception), forked():
             outputs = model.forward_private(model.initial(), inputs[:1])
-            target = targets[0].to(model.device)
-            try:
-                model.record_loss(outputs[0].clone(), target.clone())
-            except Exception:  # The loss may take only whole numbers.
-                model.record_loss(outputs[0], target.round())
+            targets = model.fitting_targets(outputs, targets.to(model.device))
+            model.record_loss(outputs[0], targets[0])
             return True
         return False
 
     def is_one_record(inputs: Any) -> bool:
         """A model that starts with `x.view(-1, size)` takes a multiple for several records."""
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), forked():
             return len(call(cast(Any, model.private_state), inputs[:1].to(model.device))) == 1
 
     sequences = [k for k, part in enumerate(like) if part.dim()]

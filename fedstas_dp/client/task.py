@@ -16,6 +16,7 @@ from fedstas_dp.backends.precision import full_precision
 from fedstas_dp.client.fingerprint import behaviour_hash, layout_hash
 from fedstas_dp.client.shapes import padding_remover, synthetic_records, synthetic_sequences
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import Records
@@ -67,8 +68,7 @@ class Task:
         if module is None:
             if public.outputs is None and ":" not in config.model:
                 raise ModelError("with your own tensors, pass a torch.nn.Module as the model")
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(config.seed)
+            with forked(config.seed):
                 module = build_model(config.model, shape, public.outputs or 0)
         self.model = FlatModel(module, resolve_loss(loss or config.loss, public.task), device)
         self._module = copy_module(module, module.parameters())
@@ -118,7 +118,7 @@ class Task:
         """
         if self.model.size + self.model.frozen_size < _LARGE_MODEL:
             return None
-        with torch.random.fork_rng(devices=[]):
+        with forked():
             outputs = self.model.forward_private(weights, self.synthetic[0][:1])
         return outputs if outputs.dim() == 2 and self.synthetic[1].dim() == 1 else None
 

@@ -183,6 +183,16 @@ def restored(generators: list[Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def forked(seed: int | None = None) -> Iterator[None]:
+    """Put torch's global generators back afterwards, on the CPU and any GPU that is in use."""
+    with restored(generators := [torch.default_generator, *torch.cuda.default_generators]):
+        if seed is not None:
+            for generator in generators:
+                generator.manual_seed(seed)
+        yield
+
+
 def _set_state(generator: torch.Generator, state: torch.Tensor) -> None:
     with _plain_torch():
         generator.set_state(state)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedstas_dp.config.files import Source, load_config
+from fedstas_dp.data.generators import forked
 from fedstas_dp.empirical.file_games import from_files
 from fedstas_dp.empirical.games import Games
 from fedstas_dp.empirical.subject import Subject
@@ -52,7 +51,7 @@ def probe(
     chosen, findings = games.planned() | games.fixed(), []
     if files:
         chosen |= from_files(subject)
-    with torch.random.fork_rng(devices=[]):  # Clients seed torch's generator for dropout.
+    with forked():  # Clients seed torch's generator for dropout.
         for name, game in chosen.items():
             findings.append(game(name, 1 - (1 - confidence) / len(chosen)))
             if on_game:

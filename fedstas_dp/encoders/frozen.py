@@ -28,6 +28,7 @@ from torch.nn import functional
 
 from fedstas_dp.backends.fast.substitutes import Substituted
 from fedstas_dp.backends.precision import full_precision
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.text import TEXT_LENGTH, text_of
 from fedstas_dp.encoders.cache import FeatureCache
 from fedstas_dp.encoders.source import POOLING, WEIGHTS, Source, files_in, find_source
@@ -140,7 +141,7 @@ class FrozenEncoder(nn.Module):
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # It would list the weights of the unused head.
         try:
-            with torch.random.fork_rng(devices=[]):
+            with forked():
                 model, found = architecture.from_pretrained(
                     None,
                     config=config,

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from fedstas_dp.backends import FlatModel
 from fedstas_dp.backends.flat import Slot
+from fedstas_dp.data.generators import forked
 from fedstas_dp.protocol.input_map import InputMap
 
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM)
@@ -59,7 +60,7 @@ def input_layer(model: FlatModel, record: Tensor) -> InputLayer | None:
     slots = dict(zip(map(id, model.parameters(module)), model.slots, strict=True))
     uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
     try:
-        with torch.random.fork_rng(devices=[]):
+        with forked():
             (layer,) = {_reader(nn.Sequential(module).train(mode)) for mode in (True, False)}
     except Exception:  # The modes differ, or the user's code fails on symbolic values.
         return None

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fedstas_dp.backends.flat import copy_module
 from fedstas_dp.config.features import is_encoder
 from fedstas_dp.data.encoding import Categories, Encoding, Hashed, Number
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.table_file import column_key
 from fedstas_dp.data.unlabelled import read_inputs
 from fedstas_dp.engine.results import Result
@@ -257,7 +258,7 @@ def _rebuilt(
         outputs = len(encoding.labels) or 1 if encoding else 0
         if weights and (given or name) in _BUILT_IN:  # Its last layer has the highest number.
             outputs = len(weights[max(weights, key=lambda key: key.partition(".")[0].zfill(9))])
-        with torch.random.fork_rng(devices=[]):
+        with forked():
             module = build_model(given or name, features(torch.zeros(1, *shape)).shape[1:], outputs)
     try:
         module.load_state_dict(weights)

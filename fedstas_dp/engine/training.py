@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fedstas_dp import terminal
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import evaluation_digest
 from fedstas_dp.engine.folder import Header, RunFolder
@@ -96,7 +96,7 @@ class Training:
         exception is raised again, with them as its `result`.
         """
         job, plugins = self.job, self.job.plugins
-        with torch.random.fork_rng(devices=[]):  # Clients seed torch's generator for dropout.
+        with forked():  # Clients seed torch's generator for dropout.
             setting = job.config, job.initial, self.federation, job.facts, self.progress
             server = Server(*setting, plugins.rule, plugins.optimizer)
             try:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import fedstas_dp
 from fedstas_dp.backends import FlatModel, make_backend
 from fedstas_dp.backends.precision import full_precision
 
@@ -36,3 +37,13 @@ def test_convolutions_leave_tf32():
     with full_precision(torch.device("cuda")):
         found = nn.functional.conv2d(images.cuda(), kernel.cuda()).cpu()
     assert (found - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_a_run_leaves_no_secret_seed_in_the_gpus_generator():
+    torch.cuda.init()
+    torch.cuda.manual_seed(7)
+    before = torch.cuda.get_rng_state()
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 2))
+    clients = [(torch.randn(50, 4), torch.randint(2, (50,))) for _ in range(3)]
+    fedstas_dp.run(model=model, clients=clients, device="cuda", rounds=2)
+    assert torch.cuda.get_rng_state().equal(before)

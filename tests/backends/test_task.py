@@ -45,6 +45,19 @@ def test_the_fingerprint_tells_settings_apart_but_not_weights(net):
     assert first == second and len(set(first)) == len(first)
 
 
+def test_the_fingerprint_covers_a_loss_that_takes_only_whole_numbers():
+    data = from_clients([(torch.rand(4, 6), torch.arange(4.0))], None)
+
+    def fingerprint(weight):
+        def loss(out, y):
+            return -weight * torch.distributions.Poisson(out[:, 0].exp()).log_prob(y)
+
+        like = data.records.inputs, data.records.targets
+        return Task(Config(), data.public, like, nn.Linear(6, 1), loss).fingerprint()
+
+    assert fingerprint(1.0) == fingerprint(1.0) != fingerprint(2.0)
+
+
 def test_the_fingerprint_is_the_same_in_another_process():
     code = """
 import runpy, sys
