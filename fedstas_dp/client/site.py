@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -90,10 +91,11 @@ class Site:
             yield self._report_sizes(request, clients)
             return
         release, permit = self._pay(request, broadcast, clients, slice(None))
-        if request.coefficients is None:
-            yield from self._replies(release, permit, clients)
-        else:
-            yield Reply(clients, self._joint_sum(release, permit)[None])
+        with self._secret_dropout(request):
+            if request.coefficients is None:
+                yield from self._replies(release, permit, clients)
+            else:
+                yield Reply(clients, self._joint_sum(release, permit)[None])
 
     def answer(self, request: Request, member: int, broadcast: Broadcast) -> Reply:
         """Answer as the site's only client, which is at place `member` in the request's cohort.
@@ -106,10 +108,21 @@ class Site:
         self._task.backend.check_weights(broadcast.weights.to(self._task.model.device))
         release, permit = self._pay(request, broadcast, _FIRST, slice(member, member + 1))
         release.check = self._task.backend.check_weights
-        if request.coefficients is None:
-            return next(self._replies(release, permit, _FIRST))
-        own = np.array(request.coefficients[member : member + 1])
-        return Reply(_FIRST, self._member_parts(release, permit, _FIRST, _FIRST, own))
+        with self._secret_dropout(request):
+            if request.coefficients is None:
+                return next(self._replies(release, permit, _FIRST))
+            own = np.array(request.coefficients[member : member + 1])
+            return Reply(_FIRST, self._member_parts(release, permit, _FIRST, _FIRST, own))
+
+    @contextmanager
+    def _secret_dropout(self, request: SumRequest) -> Iterator[None]:
+        """Seed torch secretly, and again afterwards, since how far it has moved counts records."""
+        device = self._task.model.device
+        seed_dropout(self._streams(request, _FIRST, " dropout"), device)
+        try:
+            yield
+        finally:
+            seed_dropout(self._streams(request, _FIRST, " after dropout"), device)
 
     def _pay(
         self, request: SumRequest, broadcast: Broadcast, clients: Ints, members: slice
@@ -137,7 +150,6 @@ class Site:
             noise_multipliers=None if own_noise is None else own_noise[members],
             allow_unprotected=self._allow_unprotected,
         )
-        seed_dropout(self._streams(request, _FIRST, " dropout"), device)
         return release, permit
 
     def _replies(self, release: Release[Any], permit: Permit, clients: Ints) -> Iterator[Reply]:

@@ -209,6 +209,20 @@ def test_a_sketch_uses_the_mode_that_was_checked(
     assert np.linalg.norm(sent[0] - sent[1]) < 1.1
 
 
+def test_a_callback_cannot_count_records_by_torchs_generator(small_run, blobs):
+    def states(size):
+        model, seen = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 2)), []
+        small_run(
+            {"rounds": 1, "clients_per_round": 1, "noise_seed": 0, "training.sample_rate": 1},
+            model=model,
+            clients=blobs([size]),
+            callback=lambda *_: seen.append(torch.get_rng_state()),
+        )
+        return seen[0]
+
+    assert states(100).equal(states(101))
+
+
 def test_every_word_of_the_dropout_generator_is_secret():
     """torch must draw what NumPy's Mersenne Twister draws from the same 624 words."""
     seed_dropout(Streams.repeatable(["a"]), torch.device("cpu"))
