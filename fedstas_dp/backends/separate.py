@@ -3,16 +3,61 @@
 import logging
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
 
 from fedstas_dp.backends.precision import AS_IF_COMPILING
+from fedstas_dp.errors import ModelError
 
 NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented"
 warnings.filterwarnings("ignore", NO_BATCHING_RULE)
 
+# Under vmap these answer for all records at once. With this answer, each would get the same alone.
+_JOINT_CHECKS = {"_is_all_true": True, "_is_any_true": False}
+
 log = logging.getLogger(__name__)
+
+
+class Unshared(TorchFunctionMode):
+    """Fails a pass under vmap in which the code could have learnt something of another record.
+
+    vmap lets values steer Python in two ways: by an error that one record raises for all, and by
+    the checks that distributions make. Code that caught either would take its fallback for every
+    record. A custom autograd function would do so unseen, and can bring its own rule for vmap.
+
+    Args:
+        records: How many are in the pass, if a lone one has no other way to run.
+    """
+
+    def __init__(self, records: int | None = None) -> None:
+        self._alone = records == 1
+        self._fault: Exception | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if isinstance(func, HigherOrderOperator):
+                raise ModelError("it has an autograd function or control-flow operator of its own.")
+            result = self.run(func, args, kwargs or {})
+        except Exception as error:
+            self._fault = self._fault or error
+            raise
+        name = getattr(func, "__name__", "")
+        if name in _JOINT_CHECKS and bool(result) != _JOINT_CHECKS[name]:
+            self._fault = self._fault or ModelError("a value fails a check of its range.")
+        return result
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        fault, self._fault = self._fault, None
+        if fault is not None and error[0] is None and not self._alone:
+            raise fault
 
 
 def by_record(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -27,9 +72,14 @@ def by_record(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """
     if not len(tensors[0]):
         return by_record(function, *(t.new_zeros(1, *t.shape[1:]) for t in tensors))[:0]
+
+    def watched(*row: Tensor) -> Tensor:
+        with Unshared():
+            return function(*row)
+
     try:
         with AS_IF_COMPILING:
-            return torch.func.vmap(function, randomness="different")(*(t.clone() for t in tensors))
+            return torch.func.vmap(watched, randomness="different")(*(t.clone() for t in tensors))
     except Exception:  # A fault of the function's own is raised again by the loop.
         pass
     return torch.stack([function(*(t.clone() for t in row)) for row in zip(*tensors, strict=True)])

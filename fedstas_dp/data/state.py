@@ -90,6 +90,7 @@ class Isolated:
         roots = self._function, *(hook for hooks in _GLOBAL_HOOKS for hook in hooks.values())
         found = list(reached(roots, named))
         self.generators = draws.generators_among(found)
+        self._scripted = any(isinstance(value, torch.jit.ScriptFunction) for value in found)
         self.runs_own_code = bool(self.generators) or any(map(_is_users_code, found))
         outside = list(_outside(roots, self._parts)) if self.runs_own_code else []
         layers = (m for m in outside if isinstance(m, nn.Module))
@@ -137,6 +138,8 @@ class Isolated:
         if self._inside:
             yield
             return
+        if self._scripted and maybe_current_level() is not None:
+            raise ModelError("it calls a TorchScript function, whose errors vmap would share.")
         with ExitStack() as stack:
             clones = self.reset()
             if self.runs_own_code:

@@ -1,5 +1,7 @@
 """Code that mixes the records of a batch is bounded by the back ends, with no trial of it."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,40 @@ def remembers(layer, h):
     return h + layer.seen
 
 
+def with_fallback(attempt):
+    """Only the outlier makes the attempt fail."""
+
+    def mix(_, h):
+        try:
+            return h + 0 * attempt(h)
+        except (IndexError, RuntimeError, ValueError):
+            return -h
+
+    return lambda: Mixes(mix)
+
+
+def look_up(h):
+    return F.embedding((h.abs().amax(1) > 5).long(), torch.ones(1, 1))
+
+
+def catching_loss(out, y):
+    try:
+        return plain(out, y) + 0 * F.embedding(y[:, 1] // RECORDS, torch.ones(1, 1))[:, 0]
+    except IndexError:
+        return -plain(out, y)
+
+
+class Catches(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda h: with_fallback(look_up)()(h))
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, slope: slope)
+
+
+with warnings.catch_warnings(action="ignore"):
+    scripted_look_up = torch.jit.script(look_up)
+
+
 def hooked():
     layer = nn.Identity()
     layer.register_forward_hook(lambda _, __, h: h - 0.9 * h.mean(0))
@@ -73,8 +109,15 @@ LAYERS = {
     "stock softmax": lambda: nn.Softmax(0),
     "hook": hooked,
 }
-CASES = {name: (layer, plain) for name, layer in LAYERS.items()} | {
-    loss.__name__: (nn.Identity, loss) for loss in (cox, cox_of_events, batch_weighted)
+FALLBACKS = {
+    "caught error": with_fallback(look_up),
+    "caught check": with_fallback(lambda h: torch.distributions.Normal(h, 5 - h.abs()).mean),
+    "caught script": with_fallback(lambda h: scripted_look_up(h)),
+    "caught in a function": lambda: Mixes(lambda _, h: Catches.apply(h)),
+}
+CASES = {name: (layer, plain) for name, layer in (LAYERS | FALLBACKS).items()} | {
+    loss.__name__: (nn.Identity, loss)
+    for loss in (cox, cox_of_events, batch_weighted, catching_loss)
 }
 
 
@@ -126,6 +169,16 @@ def test_removing_a_row_moves_the_sum_by_at_most_the_clip_norm(name, seed, perso
         )
 
 
+@pytest.mark.parametrize("name", ["caught error", "caught check", "catching_loss"])
+def test_a_fallback_serves_the_record_that_needs_it(name):
+    model, rows = model_of(name), (np.arange(RECORDS), np.array([RECORDS]))
+    reference, fast, *_ = (
+        backend.clipped_sums(model.initial(), *records(0), *rows, CLIP)
+        for backend in unchecked_backends(model)
+    )
+    torch.testing.assert_close(fast, reference)
+
+
 class Masks(nn.Module):
     def __init__(self):
         super().__init__()
@@ -171,9 +224,10 @@ def test_the_same_code_on_a_whole_batch_passes_the_bound(name):
 def test_what_means_nothing_alone_is_refused_and_the_rest_trains(name):
     model = model_of(name)
     synthetic = torch.rand(8, 3), torch.zeros(8, 2, dtype=torch.int64)
-    if name in ("branch", "batch size", "buffer"):
-        expected = "fast" if name != "branch" else "reference"
-        assert make_backend(model, *synthetic).name == expected
+    if name in ("branch", "caught script", "caught in a function"):
+        assert make_backend(model, *synthetic).name == "reference"
+    elif name in ("batch size", "buffer", "catching_loss", *FALLBACKS):
+        assert make_backend(model, *synthetic).name == "fast"
     else:
         with pytest.raises(ModelError, match="mixes the records"):
             make_backend(model, *synthetic)

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
-from torch.overrides import TorchFunctionMode
 
 from fedstas_dp.backends.fast.chunks import Chunk
 from fedstas_dp.backends.fast.gradients import Gradients, combine
 from fedstas_dp.backends.fast.layers import Spread, Use
 from fedstas_dp.backends.flat import Slot
 from fedstas_dp.backends.precision import AS_IF_COMPILING
+from fedstas_dp.backends.separate import Unshared
 from fedstas_dp.data.fields import call, each
 from fedstas_dp.errors import ModelError
 
@@ -64,13 +64,14 @@ class _Found:
             del self.pending[slot]
 
 
-class Tape(TorchFunctionMode):
+class Tape(Unshared):
     """One forward and backward pass over one chunk."""
 
     def __init__(
         self, handlers: Handlers, slots: dict[int, Slot], chunk: Chunk, weights: Tensor
     ) -> None:
         """`slots` is keyed by the id of a parameter. `weights` is `[C or 1, P]`."""
+        super().__init__(len(chunk.rows))
         self.chunk = chunk
         self._handlers = handlers
         self._slots = dict(slots)
@@ -108,8 +109,7 @@ class Tape(TorchFunctionMode):
             _functorch.push_dynamic_layer_stack(layer)
         return _functorch._add_batch_dim(result, 0, self._level)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if handler := self._handlers.get(func):
             result = handler(self, func, *args, **kwargs)
             if result is not NotImplemented:
