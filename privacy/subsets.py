@@ -1,10 +1,15 @@
-"""Finds records that torch's `Subset` and `ConcatDataset` deliver more than once."""
+"""Finds records that data sets deliver more than once, under any `Subset` and `ConcatDataset`."""
 
+import os
 from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
+
+_SAMPLE, _DISTINCT = 40, 20
+_INDEX = 4  # So few whole numbers may only say where a record lies.
 
 
 def base_rows(datasets: Iterable[Any]) -> list[tuple[Any, list[Any]]]:
@@ -26,6 +31,46 @@ def base_rows(datasets: Iterable[Any]) -> list[tuple[Any, list[Any]]]:
 
 
 def repeats(datasets: Iterable[Any]) -> int:
-    """How many items of these data sets are an earlier one again. Copies of values do not count."""
-    taken = (np.concatenate(runs) for _, runs in base_rows(datasets))
-    return sum(len(rows) - len(np.unique(rows)) for rows in taken)
+    """How many items of these data sets are an earlier one again."""
+    taken: dict[int, list[Any]] = {}
+    for data, runs in base_rows(datasets):
+        taken.setdefault(identity(data), []).extend(runs)
+    return sum(len(rows) - len(np.unique(rows)) for rows in map(np.concatenate, taken.values()))
+
+
+def identity(data: Any) -> int:
+    """A number that is equal for data sets over the same stored records, whatever their transforms.
+
+    It follows a sample of the rows of each array, list or data frame that has one for each item,
+    and the paths that the data set holds. One with no such store equals only itself.
+    """
+    size = len(data) if isinstance(data, Sized) else 0
+    values = getattr(data, "__dict__", {}).values()
+    held = [part for value in values for part in (value if type(value) is tuple else [value])]
+    stores = [each for each in held if size >= _DISTINCT and _length(each) == size]
+    rows = np.linspace(0, size - 1, min(size, _SAMPLE) * bool(stores), dtype=int).tolist()
+    sample = [_content([getattr(each, "iloc", each)[row] for each in stores]) for row in rows]
+    if len({tuple(part for part in row if type(part) is not int) for row in sample}) < _DISTINCT:
+        return id(data)
+    paths = (each for each in held if isinstance(each, str | os.PathLike) and os.access(each, 0))
+    return hash((size, *sample, *map(os.path.realpath, paths))) % 2**63
+
+
+def _length(store: Any) -> int | None:
+    is_array = isinstance(store, Tensor | np.ndarray) or hasattr(type(store), "iloc")
+    return len(store) if isinstance(store, list) or (is_array and store.ndim) else None
+
+
+def _content(row: Any) -> tuple[Any, ...]:
+    """The values of a stored row, with an `int` for each that may be just a label or an index."""
+    if isinstance(row, dict):
+        row = list(row.values())
+    if isinstance(row, Tensor | np.ndarray | np.generic) or hasattr(type(row), "iloc"):
+        row = row.to_dense() if isinstance(row, Tensor) else np.asarray(row)
+        row = row.ravel()[:: max(1, len(row.ravel()) // 64) | 1].tolist()
+    if not isinstance(row, list | tuple):
+        is_value = isinstance(row, str | bytes | float | os.PathLike)
+        return (repr(row) if is_value else row if type(row) is int else id(row),)
+    if len(row) > _INDEX and all(type(part) is int for part in row):
+        return (repr(row),)
+    return tuple(value for part in row for value in _content(part))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedstas_dp.data.fields import label_apart
+from privacy.subsets import identity
 
 ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
 
@@ -43,8 +44,9 @@ def _label(target: Any) -> float:
     return float(target) if isinstance(target, int | float) else math.nan
 
 
-def at_index(data: Any, rows: np.ndarray) -> np.ndarray:
-    return np.full(len(rows), id(data), np.uint64) * ODD + rows.astype(np.uint64)
+def at_index(dataset: int, rows: np.ndarray) -> np.ndarray:
+    """The places of these rows, in the Dataset that has this `identity`."""
+    return np.full(len(rows), dataset, np.uint64) * ODD + rows.astype(np.uint64)
 
 
 def places_in(origins: list[Origin]) -> np.ndarray:
@@ -57,7 +59,7 @@ def places_in(origins: list[Origin]) -> np.ndarray:
     size = len(data) if isinstance(data, Sized) else 0
     rows = np.where(rows < 0, rows + size, rows)
     if len({len(origin.addresses) for origin in origins}) > 1:
-        return at_index(data, rows)
+        return at_index(identity(data), rows)
     *inputs, targets = np.array([origin.addresses for origin in origins], np.int64).T
     held = [part for value in getattr(data, "__dict__", {}).values() for part in _stores(value)]
     indexings = [(size, rows)] if rows.min() >= 0 and rows.max() < size else []
@@ -73,7 +75,7 @@ def places_in(origins: list[Origin]) -> np.ndarray:
     for found in inputs:
         stores = ((s, own) for length, own in indexings for s in held if len(s) == length)
         if not found.all() or not any(np.array_equal(_starts(*s), found) for s in stores):
-            return at_index(data, rows)
+            return at_index(identity(data), rows)
         places = places * ODD + found.view(np.uint64)
     return places
 

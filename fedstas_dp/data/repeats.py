@@ -13,10 +13,10 @@ from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
 from fedstas_dp.data.overlap import check_not_copied
 from fedstas_dp.errors import DataError
-from privacy.subsets import base_rows
+from privacy.subsets import base_rows, identity
 
 _NOWHERE = np.zeros(0, np.uint64)
-_COPIES = "If they are separate records that share an input, pass copies"
+_COPIES = "If they are separate records that share an input, pass copies as tensors"
 
 
 def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, held: Any) -> None:
@@ -25,7 +25,8 @@ def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, h
     `inputs` and `held` are the clients' inputs and the test set, as they were gathered.
     """
     alive: list[Any] = []  # Or a later array could get the address of one that was made here.
-    places = [_places(source, alive) for source in (*clients.values(), test)]
+    known: dict[int, int] = {}
+    places = [_places(source, alive, known) for source in (*clients.values(), test)]
     _check_places(list(clients), places, unit)
     for owner, source in clients.items() if unit == "record" else ():
         parts = source.tensors if type(source) is TensorDataset else source
@@ -82,7 +83,8 @@ def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> Non
         raise DataError(
             f"a record is given more than once, at {named}, so its guarantee would not hold. Give "
             f"each row to one client, once. To oversample a class, weight its loss by a public "
-            f"constant, never by private counts. {_COPIES}"
+            f"constant, never by private counts. To augment a record in several ways, use random "
+            f"transforms and training.views. {_COPIES}"
         )
     if (shared := np.isin(places, public)).any():
         raise DataError(
@@ -92,11 +94,11 @@ def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> Non
         )
 
 
-def _places(source: Any, alive: list[Any]) -> np.ndarray:
+def _places(source: Any, alive: list[Any], known: dict[int, int]) -> np.ndarray:
     """A number for each record that has a place. It is equal where all the inputs' places are."""
     if isinstance(source, Dataset):  # A stream of unknown length has one place.
         bases = base_rows([source]) if isinstance(source, Sized) else [(source, [np.arange(1)])]
-        runs = (_in_dataset(data, rows) for data, taken in bases for rows in taken)
+        runs = (_in_dataset(data, rows, known) for data, taken in bases for rows in taken)
         places = np.concatenate([_NOWHERE, *runs])
     elif not source:
         return _NOWHERE
@@ -107,13 +109,18 @@ def _places(source: Any, alive: list[Any]) -> np.ndarray:
     return places[places != 0]
 
 
-def _in_dataset(data: Any, rows: np.ndarray) -> np.ndarray:
+def _in_dataset(data: Any, rows: np.ndarray, known: dict[int, int]) -> np.ndarray:
+    """`known` keeps each Dataset's identity, since many clients may share one."""
     if not len(rows):
         return _NOWHERE
     if rows.dtype.kind not in "iu":  # The keys of a Dataset that takes names.
         rows = np.array([hash(str(key)) for key in rows.tolist()])
     start, step = span(data.tensors[0]) if type(data) is TensorDataset else (0, 0)
-    return start + rows.astype(np.uint64) * step if step else at_index(data, rows)
+    if step:
+        return start + rows.astype(np.uint64) * step
+    if id(data) not in known:
+        known[id(data)] = identity(data)
+    return at_index(known[id(data)], rows)
 
 
 def _columns(inputs: Any, targets: Any, alive: list[Any]) -> list[Any]:

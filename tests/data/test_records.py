@@ -3,6 +3,7 @@ from functools import partial
 from uuid import UUID
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from fedstas_dp.data.lazy import LazyRecords, form
 from fedstas_dp.data.load import load
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.errors import DataError
+from privacy.subsets import repeats
 
 X, Y = np.arange(12.0).reshape(4, 3), np.array([0, 1, 2, 1], np.int32)
 
@@ -125,6 +127,45 @@ def test_a_record_that_datasets_hold_twice_is_refused():
             from_clients(clients, unit=unit)
     with pytest.raises(DataError, match="in the test set"):
         from_clients([first], whole)
+
+
+class Stored(torch.utils.data.Dataset):
+    """Loads its own copy of 30 records, and transforms each as it is read."""
+
+    def __init__(self, form, seed=0, scale=1.0, root="."):
+        x = np.random.default_rng(seed).integers(256, size=(30, 6))
+        self.root, self.scale, self.read = root, scale, lambda row: x[row]
+        self.labels, self.stored = [row % 2 for row in range(30)], form(x)
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, row):
+        return self.read(row) * self.scale, self.labels[row]
+
+
+def file_names(x):
+    return [(f"{row}.png", 0) for row in range(len(x))]
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, torch.tensor, pd.DataFrame, np.ndarray.tolist, file_names]
+)
+def test_one_data_set_under_two_transforms_is_refused(form, tmp_path):
+    plain, scaled = Stored(form), Stored(form, scale=2.0)
+    for clients in [ConcatDataset([plain, scaled])], [plain, scaled]:
+        with pytest.raises(DataError, match="more than once"):
+            from_clients(clients)
+    assert repeats([ConcatDataset([plain, scaled])]) == 30
+    from_clients([Subset(plain, range(20))], Subset(scaled, range(20, 30)))
+    from_clients([plain, Stored(form, seed=1, root=tmp_path)])
+
+
+def test_equal_labels_and_indices_do_not_make_data_sets_equal():
+    def indices(x):
+        return [(row // 4, row % 4) for row in range(len(x))]
+
+    assert len(from_clients([Stored(indices), Stored(indices, seed=1)]).records.inputs) == 60
 
 
 class Mine(torch.utils.data.Dataset):
