@@ -79,7 +79,8 @@ def run(
         **settings: Top-level settings, such as `rounds=50` or `budget=Budget(...)`.
 
     Raises:
-        InputError: A setting, the data or the model cannot be used. No budget has been spent.
+        InputError: A setting, the data or the model cannot be used. No budget has been spent,
+            unless a plug-in failed during the run. The error then has the `result` so far.
     """
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder:
