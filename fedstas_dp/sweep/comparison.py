@@ -15,8 +15,8 @@ from fedstas_dp.sweep import tables
 from fedstas_dp.sweep.grid import describe, text
 from fedstas_dp.sweep.index import Entry, Index, is_finished
 from fedstas_dp.sweep.rows import Row, Rows
-from privacy import Budget
-from privacy.core.entries import Terms
+from privacy import Budget, LedgerError
+from privacy.core.ledger import read_terms
 
 _NOT_SCORES = {"round", "epsilon", "seconds", "eligible", "drawn", "rate"}
 _LOWER_IS_BETTER = re.compile(r"loss|error|brier|perplexity|(^|[\W_])(r?mse|mae|ece|nll)($|[\W_])")
@@ -132,7 +132,20 @@ def _row(cell: Entry, runs: dict[int, _Run], metric: str, lower_is_better: bool)
         unfinished=len(cell.seeds) - len(runs),
         ledger=cell.settings.get("budget.ledger"),
         total=_total(cell.settings),
+        public_data=_public_data(cell.settings),
     )
+
+
+def _public_data(settings: dict[str, Any]) -> str:
+    """The settings that say which of a user's records are public."""
+    if not settings.get("data.path"):  # A built-in benchmark, or the caller's own tensors.
+        return ""
+    keys = ["public_path", "test_path", "public_fraction", "validation_fraction"]
+    if any(settings.get(f"data.{key}") for key in keys[2:]):
+        keys += ["path", "seed", "person_column", "id_column", "exact_ids"]
+    elif settings.get("data.name") != "table":  # Its test set may be in there.
+        keys.append("path")
+    return json.dumps([settings.get(f"data.{key}") or None for key in keys])
 
 
 def _total(settings: dict[str, Any]) -> Budget | None:
@@ -142,6 +155,6 @@ def _total(settings: dict[str, Any]) -> Budget | None:
     if epsilon := settings.get("budget.total_epsilon"):
         delta = settings.get("budget.total_delta") or settings["budget.delta"]
         return Budget(epsilon=epsilon, delta=delta)
-    with suppress(OSError, ValueError), Path(path).open("rb") as file:
-        return Terms.model_validate_json(file.readline()).budget
+    with suppress(OSError, LedgerError), Path(path).open("rb") as file:
+        return read_terms(file.readline(), Path(path)).budget
     return None

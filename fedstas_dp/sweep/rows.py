@@ -60,6 +60,8 @@ class Row:
     """The shared ledger that the runs were charged to."""
     total: Budget | None = None
     """That ledger's total, if it is known."""
+    public_data: str = ""
+    """Equal for rows whose runs took the same records as public."""
 
     @property
     def paid(self) -> bool:
@@ -158,15 +160,20 @@ class Rows:
             for total in totals.values()
         )
         charged = f"a shared ledger, whose total ({sizes}) covers them together"
+        one_total = paid and len(totals) == 1  # A ledger keeps its protected records private.
+        folds = len({row.public_data for row in rows}) > 1 and not one_total
+        same = "records that no run takes as public" if folds else "the same records"
         if len(totals) > 1:
-            charged = f"{len(totals)} ledgers, whose totals ({sizes}) add up on the same records"
+            charged = f"{len(totals)} ledgers, whose totals ({sizes}) add up on {same}"
         stopped, unfinished = sum(r.stopped for r in rows), sum(r.unfinished for r in rows)
         unscored = sum(len(row.curves) - len(row.finals) for row in rows)
         notes = {
             f"Each epsilon is for {describe(common)}.": common,
             f"Each epsilon holds for one run alone. The runs were charged to {charged}.": paid,
-            "Tuning was not paid for: each epsilon holds for one run alone, and runs on the same "
-            "records add up.": not paid,
+            "Tuning was not paid for: each epsilon holds for one run alone, and runs on "
+            f"{same} add up.": not paid,
+            "The cells differ in their public or test data. A record that is public in any run "
+            "has no protection, and in a cross-validation that is every record.": folds,
             "Runs marked as having no guarantee are not private.": any(
                 row.curves and not row.guarantee for row in rows
             ),

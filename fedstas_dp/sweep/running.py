@@ -1,5 +1,6 @@
 """A whole sweep: dry-run every new cell, then carry out the runs that are not finished."""
 
+import hashlib
 import inspect
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import fedstas_dp
+from fedstas_dp.config.data import TableFormat
 from fedstas_dp.config.files import Source, load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.errors import ConfigError, InputError
@@ -30,6 +32,7 @@ _SETTING = {
     "optimizer": "server.optimizer",
 }
 """The setting that each of the caller's objects replaces. A name given there is that setting."""
+_FRAME = {"data.name": "table", "data.path": "/the data frame"}
 
 
 @dataclass
@@ -79,7 +82,8 @@ def sweep(
         seconds: Begin no further run once the runs have taken this long.
         on_run: Called before the first run, and after each.
         **supplied: Your own objects for every run, as `fedstas_dp.run` takes them: `clients`,
-            `test`, `model`, `loss`, `rule`, `optimizer`, `metrics`, `releases` and callbacks.
+            `test`, `table`, `model`, `loss`, `rule`, `optimizer`, `metrics`, `releases` and
+            callbacks.
 
     Raises:
         InputError: If any cell is refused. No run has then started.
@@ -96,6 +100,10 @@ def sweep(
         key: supplied.pop(k) for k, key in _SETTING.items() if isinstance(supplied.get(k), str)
     }
     supplied = {name: value for name, value in supplied.items() if value is not None}
+    if "table" in supplied:
+        if supplied.keys() & {"clients", "test"}:
+            raise ConfigError("give `table`, or `clients` and `test`, not both")
+        named |= _FRAME
     base, cells = Base(config, dotted({**(settings or {}), **named})), expand(axes, cases or {})
     first = base.configs(cells)[0]
     numbers = [
@@ -194,8 +202,8 @@ def _identities(supplied: dict[str, Any], varied: set[str]) -> dict[str, str]:
     for name in supplied:
         if name not in known:
             raise ConfigError(f"{name}: sweep takes no such argument. A setting goes in `settings`")
-        replaced = "data." if name == "clients" else _SETTING.get(name, ())
-        if clash := [key for key in varied if key.startswith(replaced)]:
+        replaced = ("data.",) if name == "clients" else tuple(_FRAME) * (name == "table")
+        if clash := [key for key in varied if key.startswith(_SETTING.get(name, replaced))]:
             raise ConfigError(f"{clash[0]}: the sweep varies it, and `{name}` takes its place")
     watchers = "on_round", "callback"
     return {name: _identity(name, v) for name, v in supplied.items() if name not in watchers}
@@ -208,6 +216,16 @@ def _identity(name: str, value: Any) -> str:
         return value.records.digest() + evaluation_digest(value.public)
     if name in ("clients", "test"):
         return from_clients(value if name == "clients" else [value], unit="client").records.digest()
+    if name == "table":
+        from fedstas_dp.data.frames import as_arrow
+        from fedstas_dp.data.table_file import read_typed
+
+        form = TableFormat()
+        names, cells = read_typed(Path("the data frame"), form, as_arrow(value, form))
+        state = hashlib.sha256(ascii(names).encode())
+        for column in cells.columns:
+            state.update(ascii(column.to_pylist()).encode())
+        return state.hexdigest()
     if hasattr(value, "modules"):
         layers = [type(layer).__name__ for layer in value.modules()]
         return f"{layers} {[tuple(each.shape) for each in value.parameters()]}"

@@ -101,8 +101,9 @@ def _keywords(job: Job, locks: Locks, supplied: Supplied) -> Iterator[dict[str, 
             keywords[name] = copy.deepcopy(keywords[name])  # No state may pass between runs.
         if not keywords.keys() & {"clients", "test"}:
             config, key = job.config, f"{locks} {data_key(job.config)}"  # Locks name the sweep.
+            table = keywords.pop("table", None)
             if key not in _loaded:
                 forget_data()
-                _loaded[key] = load_for(config, resume=(job.folder / "private").is_dir())
+                _loaded[key] = load_for(config, table, resume=(job.folder / "private").is_dir())
             keywords["clients"] = _loaded[key]
         yield keywords

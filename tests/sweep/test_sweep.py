@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from filelock import FileLock
@@ -283,3 +284,14 @@ def test_a_sweep_takes_loaded_data(small, out):
     assert sweep(config, out=out, clients=load(config.data, 0)).complete
     with pytest.raises(InputError, match="other objects for clients"):
         sweep(config, out=out, clients=load(config.data, 1))
+
+
+def test_a_sweep_takes_a_frame_and_says_when_its_cells_publish_other_rows(out):
+    frame = pd.DataFrame({"x": np.arange(60) / 7, "y": np.arange(60) % 2})
+    config = {"rounds": 1, "data": {"label_column": "y", "public_fraction": 0.5, "clients": 2}}
+    for seeds, folds in ([0], False), ([0, 1], True):
+        assert sweep(config, out=out, grid={"data.seed": seeds}, table=frame).complete
+        caption = " ".join(compare(out).notes())
+        assert ("public in any run" in caption) == ("same records" not in caption) == folds
+    with pytest.raises(InputError, match="other objects for table"):
+        sweep(config, out=out, grid={"data.seed": [0]}, table=frame[1:])
