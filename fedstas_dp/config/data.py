@@ -206,6 +206,16 @@ class DataConfig(TableFormat):
                 return None, None
         return self.simulated_clients, records
 
+    def publishes_clients(self) -> str | None:
+        """Why a client cannot be the unit, unless the data is a public benchmark."""
+        for key in ("public_fraction", "validation_fraction"):
+            if getattr(self, key):
+                return (
+                    f'data.{key} publishes rows of every client, so unit = "client" would not '
+                    "hold. Give the public rows as a file of their own, or use another unit"
+                )
+        return None
+
     def _changed(self, key: str) -> bool:
         return bool(
             getattr(self, key)

@@ -287,12 +287,9 @@ class Config(Settings):
                 f'selection.rule = "{self.rule}" needs sizes or sketches, which unit = "client" '
                 'keeps private. Use "uniform"'
             )
-        for key in ("public_fraction", "validation_fraction"):
-            if getattr(self.data, key) and self.data.name not in BENCHMARK_RECORDS:
-                raise ValueError(
-                    f'data.{key} publishes rows of every client, so unit = "client" would not '
-                    "hold. Give the public rows as a file of their own, or use another unit"
-                )
+        # Whether a file is the benchmark that it is named as shows only once it is read.
+        if self.data.name not in BENCHMARK_RECORDS and (reason := self.data.publishes_clients()):
+            raise ValueError(reason)
         return self
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """A user's arrays in an .npz file."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Collection, Sequence
@@ -12,15 +13,16 @@ import numpy as np
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data.dataset import Arrays, Dataset
 from fedstas_dp.data.identity import (
+    Ids,
     Split,
-    check_spellings,
+    by_ids,
     hashes,
-    id_hashes,
     mix,
     numbered,
     split_note,
 )
-from fedstas_dp.data.overlap import CONTENT, Marks, check_not_copied
+from fedstas_dp.data.overlap import CONTENT, Marks, mark_row_ids
+from fedstas_dp.data.spelling import ROUNDED_CODE, as_bit, id_text, missing_ids
 from fedstas_dp.errors import DataError
 
 
@@ -81,18 +83,20 @@ def read_splits(
     return splits[0], splits[1] if len(splits) > 1 else None
 
 
-def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Dataset:
-    found = read_archive(path)
+def from_arrays(
+    found: dict[str, np.ndarray], config: DataConfig, path: Path, unit: Unit, split: Split
+) -> Dataset:
+    """The arrays of an .npz file, or of any other that is read into the same names."""
     id_arrays = [name.lower() for name in (config.person_column, config.id_column) if name]
     (x, y), test = read_splits(found, path, [*id_arrays, *(f"{n}_test" for n in id_arrays)])
     x = as_inputs(x, config.token_ids, path)
     test = (as_inputs(test[0], config.token_ids, path), test[1]) if test else None
-    exact = config.exact_ids
-    if id_arrays:
-        ids = _ids(found.get(id_arrays[0]), len(y), f"{path}: {id_arrays[0]!r}")
-        if unit == "person":
-            check_spellings(dict.fromkeys(ids), merged=True, exact=exact)
-        identities = id_hashes(ids, exact)
+    person_ids, row_ids = (
+        _ids(found, name, len(y), config, path) if name else None
+        for name in (config.person_column, config.id_column)
+    )
+    if person_ids or row_ids:
+        identities = by_ids(person_ids, row_ids, unit)
     else:
         identities = array_identities(x, y, unit)
     if config.public_fraction and test:
@@ -100,33 +104,22 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
     notes = ["The test arrays are taken as public."] if test else []
     keys = identities
     if config.public_fraction or config.validation_fraction:
-        if config.id_column:
-            ids = _ids(found.get(id_arrays[-1]), len(y), f"{path}: {id_arrays[-1]!r}")
-            keys = mix(keys, id_hashes(ids, exact))
+        if row_ids:
+            keys = mix(keys, row_ids.hashes())
         else:
             keys = mix(mix(keys, array_identities(x, y)), _label_hashes(y))
     chosen, rest = split(identities, config, "public_fraction", keys)
 
-    protected: Marks = {CONTENT: _contents(x, y)[rest]}
-    published: Marks = {CONTENT: _contents(*test)} if test else {}
-    kind, name = (
-        ("person", config.person_column) if unit == "person" else ("row id", config.id_column)
-    )
-    if name := (name or "").lower():
-        ids = _ids(found.get(name), len(y), f"{path}: {name!r}")
-        protected[kind] = id_hashes(ids, exact)[rest]
-    if test and name and (unit == "person" or f"{name}_test" in found):
-        where = f"{path}: x_test is public, so its ids are checked, and '{name}_test'"
-        published[kind] = id_hashes(
-            filter(None, _ids(found.get(f"{name}_test"), len(test[1]), where)), exact
-        )
-        if unit == "person" and np.isin(published[kind], identities).any():
-            raise DataError(
-                f"{path}: some persons are in both {name!r} and '{name}_test'. The test arrays are "
-                "public, so they cannot be protected. Keep each person in one of the two"
-            )
-    if test:
-        check_not_copied(protected[CONTENT], published[CONTENT], f"{path}: x_test")
+    protected: Marks = {}
+    published: Marks = {}
+    if unit == "person":
+        protected["person"] = identities[rest]
+    if row_ids:
+        mark_row_ids(protected, row_ids.named(rest))
+    for kind in protected:
+        name = f"{config.person_column if kind == 'person' else config.id_column}_test"
+        if test and (kind == "person" or name.lower() in found):
+            published[kind] = _ids(found, name, len(test[1]), config, path).named()
     if config.public_fraction:
         test = x[chosen], y[chosen]
         use = "give the evaluation data and any undeclared label set"
@@ -148,11 +141,19 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
     def targets(y: np.ndarray) -> np.ndarray:
         return _classes(y, labels, path) if labels else _finite(y, path)
 
+    def contents(hashed: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        names = hashes(ascii(as_bit(label)).encode() for label in labels)
+        return mix(hashed, names[targets] if labels else row_hashes(targets))
+
+    y_private, test = targets(y[rest]), (test[0], targets(test[1])) if test else None
+    protected[CONTENT] = contents(row_hashes(x)[rest], y_private)
+    if test and not config.public_fraction:
+        published[CONTENT] = contents(row_hashes(test[0]), test[1])
     return Dataset(
         inputs=lambda rows: x[rest[rows]],
-        targets=targets(y[rest]),
+        targets=y_private,
         identities=identities[rest],
-        test=(test[0], targets(test[1])) if test else None,
+        test=test,
         outputs=len(labels) or math.prod(y.shape[1:]),
         encoding=array_encoding(x.shape[1:], labels, 255 if x.dtype == np.uint8 else 1),
         unprotected=tuple(notes),
@@ -160,12 +161,8 @@ def read_npz(config: DataConfig, path: Path, unit: Unit, split: Split) -> Datase
         public_keys=keys[chosen],
         persons=np.unique(identities[rest], return_inverse=True)[1] if unit == "person" else None,
         protected=protected,
-        published=[published],
+        published={f"{path}: the test set": published},
     )
-
-
-def _contents(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return mix(row_hashes(x), _label_hashes(y))
 
 
 def _label_hashes(y: np.ndarray) -> np.ndarray:
@@ -176,10 +173,23 @@ def _label_hashes(y: np.ndarray) -> np.ndarray:
     return hashes(ascii(label).encode() for label in y.astype(str).tolist())
 
 
-def _ids(ids: np.ndarray | None, rows: int, where: str) -> list[str]:
-    if ids is None or ids.shape != (rows,) or ids.dtype.kind not in "iuSU":
-        raise DataError(f"{where} must be an array with an integer or a string for each row")
-    return [value.strip() for value in ids.astype(str).tolist()]
+def _ids(found: dict[str, np.ndarray], name: str, rows: int, config: DataConfig, path: Path) -> Ids:
+    given = found.get(name.lower())
+    if given is None or given.shape != (rows,) or given.dtype.kind not in "iuSU":
+        raise DataError(
+            f"{path}: {name!r} must be an array with an integer or a string for each row"
+        )
+    values, places = np.unique(given, return_inverse=True)
+    texts = values if given.dtype.kind == "S" else values.astype(str)
+    spellings = [id_text(text, config.exact_ids) for text in texts.tolist()]
+
+    def refuse(mask: np.ndarray, reason: str) -> None:
+        for row in np.flatnonzero(mask):
+            raise DataError(f"{path}, {name}[{row}]: {spellings[places[row]][:60]!r} {reason}")
+
+    rounded = np.array([bool(re.match(ROUNDED_CODE, text)) for text in spellings])
+    refuse(rounded[places], "is a code that has lost digits")
+    return Ids(spellings, places, refuse, missing_ids(), config.exact_ids)
 
 
 def as_inputs(x: np.ndarray, token_ids: bool, path: Path) -> np.ndarray:
@@ -217,7 +227,9 @@ def _distinct(y: np.ndarray, path: Path) -> tuple[list[str], np.ndarray]:
 
 def _classes(y: np.ndarray, labels: tuple[str, ...], path: Path) -> np.ndarray:
     values, places = _distinct(y, path)
-    index = {label: k for k, label in enumerate(labels)}
+    bits = {as_bit(label): k for k, label in enumerate(labels)}
+    index = {value: bits[as_bit(value)] for value in values if as_bit(value) in bits}
+    index |= {label: k for k, label in enumerate(labels)}
     if unknown := [value for value in values if value not in index]:
         raise DataError(
             f"{path}: the label {unknown[0]!r} is not in the public label set. "

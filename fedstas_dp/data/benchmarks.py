@@ -8,6 +8,7 @@ import gzip
 import math
 import struct
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from fedstas_dp.config.data import BENCHMARK_RECORDS, DataConfig, Unit
 from fedstas_dp.data import arrays, log
 from fedstas_dp.data.dataset import Arrays, Dataset
 from fedstas_dp.data.download import Remote, cache_folder, fetch
-from fedstas_dp.data.identity import mix
+from fedstas_dp.data.identity import Split, mix
+from fedstas_dp.data.overlap import CONTENT, check_files_differ, check_read_once
 from fedstas_dp.errors import DataError
 
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -89,12 +91,10 @@ def read_digits() -> Dataset:
     images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     order = np.random.default_rng(0).permutation(len(labels))
     train, test = np.split(order, [BENCHMARK_RECORDS["digits"]])
-    return _dataset(
-        (images[train], labels[train]), (images[test], labels[test]), _digits(10), "digits"
-    )
+    return _benchmark((images[train], labels[train]), (images[test], labels[test]), _digits(10), 16)
 
 
-def read_mnist(config: DataConfig, unit: Unit = "record") -> Dataset:
+def read_mnist(config: DataConfig, unit: Unit, split: Split) -> Dataset:
     """MNIST or Fashion-MNIST, from a folder of IDX files or an .npz in the Keras layout."""
     path = config.path or _default_copy(config.name)
     if path.is_dir() and (path / f"{config.name}.npz").is_file():
@@ -110,12 +110,12 @@ def read_mnist(config: DataConfig, unit: Unit = "record") -> Dataset:
             raise DataError(f"{path} has no x_test and y_test")
         test = stored
     labels = FASHION_LABELS if config.name == "fashion-mnist" else _digits(10)
-    return _dataset(_grey(train, path), _grey(test, path), labels, config.name, unit)
+    return _dataset(_grey(train, path), _grey(test, path), labels, config, path, unit, split)
 
 
-def read_cifar(path: Path, name: str, unit: Unit = "record") -> Dataset:
+def read_cifar(config: DataConfig, path: Path, unit: Unit, split: Split) -> Dataset:
     """The binary version: a row is its label bytes, then a red, a green and a blue plane."""
-    classes = 10 if name == "cifar10" else 100
+    classes = 10 if config.name == "cifar10" else 100
     if classes == 10:
         inner, meta = "cifar-10-batches-bin", "batches.meta.txt"
         train, test = [f"data_batch_{k}.bin" for k in range(1, 6)], "test_batch.bin"
@@ -135,9 +135,10 @@ def read_cifar(path: Path, name: str, unit: Unit = "record") -> Dataset:
         if len(labels) != classes:
             raise DataError(f"{folder / meta} must name {classes} classes")
 
+    label_bytes = 1 if classes == 10 else 2
+    width = label_bytes + 3 * 32 * 32
+
     def rows(names: list[str]) -> Arrays:
-        label_bytes = 1 if classes == 10 else 2
-        width = label_bytes + 3 * 32 * 32
         for name in names:
             size = (folder / name).stat().st_size
             if not size or size % width:
@@ -146,7 +147,13 @@ def read_cifar(path: Path, name: str, unit: Unit = "record") -> Dataset:
         raw = raw.reshape(-1, width)
         return raw[:, label_bytes:].reshape(-1, 3, 32, 32), raw[:, label_bytes - 1]
 
-    return _dataset(rows(train), rows([test]), labels, name, unit)
+    dataset = _dataset(rows(train), rows([test]), labels, config, path, unit, split)
+    if dataset.protected:
+        paths = [folder / name for name in train]
+        check_read_once([*paths, folder / test])
+        files = np.repeat(range(len(paths)), [file.stat().st_size // width for file in paths])
+        check_files_differ(dataset.protected[CONTENT], files, paths)
+    return dataset
 
 
 def _digits(count: int) -> tuple[str, ...]:
@@ -154,27 +161,37 @@ def _digits(count: int) -> tuple[str, ...]:
 
 
 def _dataset(
-    train: Arrays, test: Arrays, labels: tuple[str, ...], name: str, unit: Unit = "record"
+    train: Arrays,
+    test: Arrays,
+    labels: tuple[str, ...],
+    config: DataConfig,
+    path: Path,
+    unit: Unit,
+    split: Split,
 ) -> Dataset:
     for _, targets in (train, test):
         if not np.isin(targets, range(len(labels))).all():
             raise DataError(f"data.path holds labels outside 0 to {len(labels) - 1}")
+    train, test = ((images, targets.astype(np.int64)) for images, targets in (train, test))
+    if is_benchmark(config.name, *train):
+        return _benchmark(train, test, labels, 255)
+    found = {"x": train[0], "y": train[1], "x_test": test[0], "y_test": test[1]}
+    config = config.model_copy(update={"labels": _digits(len(labels))})
+    own = arrays.from_arrays(found, config, path, unit, split)
+    return replace(own, encoding=own.encoding | {"labels": list(labels)})
+
+
+def _benchmark(train: Arrays, test: Arrays, labels: tuple[str, ...], divisor: int) -> Dataset:
     images, targets = train[0], train[1].astype(np.int64)
-    public = name == "digits" or is_benchmark(name, images, targets)
-    identities = None if public else arrays.array_identities(images, targets, unit)
     return Dataset(
         inputs=images.__getitem__,
         targets=targets,
-        identities=identities,
-        row_keys=targets if identities is None else mix(identities, targets),
+        identities=None,
+        row_keys=targets,
         test=(test[0], test[1].astype(np.int64)),
         outputs=len(labels),
-        encoding=arrays.array_encoding(images.shape[1:], labels, 16 if name == "digits" else 255),
-        unprotected=(
-            "The benchmark's test images are public."
-            if public
-            else "The test images are taken as public.",
-        ),
+        encoding=arrays.array_encoding(images.shape[1:], labels, divisor),
+        unprotected=("The benchmark's test images are public.",),
     )
 
 

@@ -5,7 +5,6 @@ refusal, never a different value.
 """
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedstas_dp.data.raw_table import RawTable
+from fedstas_dp.data.spelling import ROUNDED_CODE, as_bit, canonical, tidy
 from fedstas_dp.errors import DataError
 
 MISSING, UNKNOWN = -1, -2
@@ -22,19 +22,7 @@ LARGEST = 1e100
 SPACE = "[ '\u00a0\u202f\u2019]"
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 DATE = r"^\d{4}-\d\d-\d\d"
-_ROUNDED_CODE = r"^-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)$"
 _NUMBER_LIKE = "[-+\u2212]?" + rf"[.,]?\d([\d.,]|{SPACE})*([eE][-+]?\d+)?"
-
-
-def _tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def canonical(text: str) -> str:
-    """One spelling for a category: `2`, `2.0` and `2,0` are the same code, but `02` is not."""
-    text = _tidy(text)
-    whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)
-    return whole[1] if whole else text
 
 
 def listed(values: Sequence[str], key: str, *, apart: bool = False) -> tuple[str, ...]:
@@ -42,7 +30,7 @@ def listed(values: Sequence[str], key: str, *, apart: bool = False) -> tuple[str
     spellings = tuple(map(canonical, values))
     if apart:
         counts = Counter(spellings)
-        spellings = tuple(_tidy(v) if counts[canonical(v)] > 1 else canonical(v) for v in values)
+        spellings = tuple(tidy(v) if counts[canonical(v)] > 1 else canonical(v) for v in values)
     if repeated := [value for value, count in Counter(spellings).items() if count > 1]:
         raise DataError(f"data.{key} lists {repeated[0]!r} twice")
     return spellings
@@ -69,7 +57,7 @@ def distinct(
     coded = table.cells(name).dictionary_encode()
     places = np.asarray(coded.indices)
     # One missing value makes a data frame store all of a column's long codes as floats.
-    rounded = _mask(pc.match_substring_regex(coded.dictionary, _ROUNDED_CODE))
+    rounded = _mask(pc.match_substring_regex(coded.dictionary, ROUNDED_CODE))
     table.refuse(rounded[places], name, "is a code that has lost digits. Save the column as text")
     return list(map(spell, coded.dictionary.to_pylist())), places
 
@@ -82,9 +70,18 @@ def codes(table: RawTable, name: str, categories: Sequence[str]) -> np.ndarray:
     """Each row's index into `categories`, or MISSING or UNKNOWN."""
     apart = {canonical(each) for each in categories if canonical(each) != each}
     values, places = distinct(
-        table, name, lambda text: _tidy(text) if canonical(text) in apart else canonical(text)
+        table, name, lambda text: tidy(text) if canonical(text) in apart else canonical(text)
     )
     return match(values, categories, markers(table))[places]
+
+
+def label_codes(table: RawTable, name: str, labels: Sequence[str]) -> np.ndarray:
+    """Like `codes`, but `true` and `false` may stand for the labels 1 and 0, or the reverse."""
+    found = codes(table, name, labels)
+    if (unknown := np.flatnonzero(found == UNKNOWN)).size:
+        values, places = distinct(table.select(unknown), name)
+        found[unknown] = match(list(map(as_bit, values)), list(map(as_bit, labels)))[places]
+    return found
 
 
 def match(values: list[str], categories: Sequence[str], absent: Iterable[str] = ()) -> np.ndarray:

@@ -11,6 +11,7 @@ from fedstas_dp.data import cells, log
 from fedstas_dp.data.identity import whole_number
 from fedstas_dp.data.public import ClientList
 from fedstas_dp.data.raw_table import RawTable
+from fedstas_dp.data.spelling import canonical
 from fedstas_dp.data.table_file import column_key
 from fedstas_dp.errors import DataError
 
@@ -51,7 +52,7 @@ def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit)
             "a file can be one person's, and its name would then show that they are in the data. "
             "With unit = 'person', list the clients in data.client_names"
         )
-    files = list(map(cells.canonical, files)) if config.client_names else files
+    files = list(map(canonical, files)) if config.client_names else files
     name, count = Counter(files).most_common(1)[0]
     if count > 1:
         raise DataError(f"data.path has {count} files for the client {name!r}; keep one")

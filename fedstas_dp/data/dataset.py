@@ -35,7 +35,7 @@ class Dataset:
         private_files: The files of a table or of images that hold private rows.
         public_files: The files that the user named as public.
         protected: The marks of the private rows and of their units.
-        published: The marks of each set of rows that the user named as public.
+        published: The marks of each set of rows that the user named as public, by its name.
     """
 
     inputs: Callable[[np.ndarray], np.ndarray]
@@ -54,4 +54,4 @@ class Dataset:
     private_files: Sequence[Path] = ()
     public_files: Sequence[Path] = ()
     protected: Marks = field(default_factory=dict)
-    published: Sequence[Marks] = ()
+    published: dict[str, Marks] = field(default_factory=dict)

@@ -20,6 +20,7 @@ from fedstas_dp.config.data import TableFormat
 from fedstas_dp.data import cells, log
 from fedstas_dp.data.frames import as_arrow
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
+from fedstas_dp.data.spelling import canonical
 from fedstas_dp.data.text import Text
 from fedstas_dp.errors import DataError
 from fedstas_dp.protocol.input_map import LABEL, LIMIT
@@ -124,7 +125,7 @@ class Hashed(Settings):
 
     def vectors(self, values: Sequence[str]) -> np.ndarray:
         """The inputs for each of these categories. Letter case does not count."""
-        keys = (cells.canonical(value).casefold().encode() for value in values)
+        keys = (canonical(value).casefold().encode() for value in values)
         digests = b"".join(hashlib.shake_128(key).digest(self.width) for key in keys)
         bits = np.frombuffer(digests, np.uint8).reshape(-1, self.width) & 1
         return (2 * bits.astype(np.float32) - 1) / math.sqrt(self.width)
@@ -314,7 +315,7 @@ class Encoding(Settings):
         if not len(table):
             return np.zeros(0, np.float32 if self.target else np.int64)
         if self.target is None and self.label_threshold is None:
-            codes = cells.codes(table, name, self.labels)
+            codes = cells.label_codes(table, name, self.labels)
             table.refuse(codes == cells.MISSING, name, absent)
             table.refuse(
                 codes == cells.UNKNOWN,

@@ -14,13 +14,14 @@ ledgers rely on these hashes, and a change to one would make protected rows publ
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Protocol
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from fedstas_dp.config.data import DataConfig
+from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import log
 from fedstas_dp.errors import DataError
 
@@ -144,6 +145,9 @@ def plain_id(spelling: str, *, codes: bool = True) -> str:
 
     With `codes`, `12e4` is not a number.
     """
+    if not spelling.isascii():  # Such as full-width digits, and characters that are not shown.
+        shown = (c for c in spelling if unicodedata.category(c) != "Cf")
+        spelling = unicodedata.normalize("NFKC", "".join(shown)).strip()
     text = spelling.casefold()
     if text.isdigit() or (codes and _CODE.fullmatch(text)):
         return text.lstrip("0") or "0"
@@ -165,7 +169,7 @@ def whole_number(spelling: str) -> str | None:
 
     Not so `007` and `12E4`, which may be codes, nor `7.000`, which may be seven thousand.
     """
-    if spelling.isdigit() and spelling[0] != "0":
+    if spelling.isascii() and spelling.isdigit() and spelling[0] != "0":
         return spelling
     if not _EXPORTED.fullmatch(spelling) or _GROUPED.fullmatch(spelling):
         return None
@@ -199,10 +203,60 @@ def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, s
                 yield place, twin, value
 
 
-def check_spellings(ids: Collection[str], *, merged: bool = False, exact: bool = False) -> None:
-    """Refuse person ids that might make two units of one person."""
-    for value in ("", "nan", "None"):  # A missing value, once it has been made a string.
-        if value in ids:
-            raise DataError(f"a person id is missing ({value!r}), and every row needs one")
-    for _, twin, value in () if exact else twins(ids, merged=merged):
-        raise DataError(f"the ids {twin!r} and {value!r} may or may not be one person. {RESPELL}")
+def check_floats(ids: Any, epsilon: float, where: str) -> None:
+    """Refuse ids in a floating type of this precision that cannot tell them from the next ones."""
+    if (np.abs(np.asarray(ids, np.float64)) >= 2 / float(epsilon)).any():
+        raise DataError(
+            f"{where} are too large for their floating-point type, so different ids would merge: "
+            "use integers"
+        )
+
+
+class Ids(NamedTuple):
+    """A column of ids in any kind of file.
+
+    Attributes:
+        spellings: The `id_text` of its values.
+        places: Each row's index among them.
+        refuse: Raises for the first row of a mask, with a reason.
+        absent: The values that name nobody, in lower case.
+        exact: Whether `data.exact_ids` covers them.
+    """
+
+    spellings: list[str]
+    places: np.ndarray
+    refuse: Callable[[np.ndarray, str], None]
+    absent: set[str]
+    exact: bool
+
+    def hashes(self) -> np.ndarray:
+        return id_hashes(self.spellings, self.exact)[self.places]
+
+    def present(self) -> np.ndarray:
+        named = [value.casefold() not in self.absent for value in self.spellings]
+        return np.array(named, bool)[self.places]
+
+    def named(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The hashes of these rows' ids, but for the missing ones."""
+        return self.hashes()[rows][self.present()[rows]]
+
+
+def by_ids(persons: Ids | None, rows: Ids | None, unit: Unit) -> np.ndarray:
+    """Identities from a person column, or else an id column, which must keep each unit as one."""
+    ids = persons or rows
+    assert ids is not None
+    ids.refuse(~ids.present(), "is missing, and every row needs an id")
+    for k, twin, _ in twins(ids.spellings) if unit == "person" and not ids.exact else ():
+        ids.refuse(ids.places == k, f"may or may not be the person {twin!r}. {RESPELL}")
+    identities = ids.hashes()
+    if rows and unit == "record":
+        again = rows.present()
+        again[np.unique(rows.hashes() if persons else identities, return_index=True)[1]] = False
+        rows.refuse(
+            again,
+            "is also the id of an earlier row, so one record would count twice. Keep one row for "
+            "each id. If the column names who or what several rows are about, make it "
+            "data.person_column, and set unit = 'person' to protect those rows together. If ids "
+            "differ only in letter case or notation, set data.exact_ids = true",
+        )
+    return identities

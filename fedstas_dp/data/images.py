@@ -13,7 +13,7 @@ from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, hashes, mix, numbered, split_note
-from fedstas_dp.data.overlap import check_not_copied, check_read_once
+from fedstas_dp.data.overlap import CONTENT, check_read_once, repeated_rows
 from fedstas_dp.errors import DataError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -62,16 +62,18 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
                 f"{path / labels[label]} holds a single image, so its name among the classes "
                 "could show that this image is in the data. List the classes in data.labels"
             )
+    if unit == "record":
+        _check_not_oversampled([file for file, _ in files], mix(contents, targets), targets)
     identities = numbered(contents, None if unit == "client" else mix(contents, targets))
     keys = mix(identities, hashes(map(os.fsencode, labels))[targets])
     chosen, rest = split(identities, config, "public_fraction", keys)
     notes = [] if config.labels else ["The names of the class folders are taken as public."]
-    test = None
+    test, published = None, {}
     if test_folder:
         if config.public_fraction:
             raise DataError(f"data.public_fraction is not needed: {test_folder} is the test set")
         test_images, test_targets, test_contents = _read(test_files, size)
-        check_not_copied(contents, test_contents, str(test_folder))
+        published[str(test_folder)] = {CONTENT: test_contents}
         test = test_images, test_targets
         notes.append("The test images are taken as public.")
     elif config.public_fraction:
@@ -90,7 +92,22 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
         public_keys=keys[chosen],
         private_files=[file for file, _ in files],
         public_files=[file for file, _ in test_files],
+        protected={CONTENT: contents[rest]},
+        published=published,
     )
+
+
+def _check_not_oversampled(files: list[Path], contents: np.ndarray, targets: np.ndarray) -> None:
+    """Refuse a class, or the whole folder, if most of its images were copied equally often."""
+    classes = np.split(np.arange(len(files)), np.flatnonzero(np.diff(targets)) + 1)
+    for rows in (*classes, np.arange(len(files))):
+        if (copies := rows[repeated_rows(contents[rows], rows)]).size:
+            raise DataError(
+                f"{files[copies[1]]} repeats {files[copies[0]]}, and many other images come "
+                f"{len(copies)} times too, so each would count as that many records, and have less "
+                "protection. Keep one copy. To oversample a class, weight its loss by a public "
+                "constant"
+            )
 
 
 def training_folder(path: Path, labels: tuple[str, ...]) -> Path | None:

@@ -10,6 +10,7 @@ from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import arrays, benchmark_partition, benchmarks
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, numbered, split, split_among, split_note
+from fedstas_dp.data.overlap import check_apart
 from fedstas_dp.data.partition import one_label_each, partition
 from fedstas_dp.data.placement import Placement, placing_settings
 from fedstas_dp.data.public import PublicData
@@ -42,7 +43,9 @@ def load(
         raise DataError("unit = 'person' needs data.person_column, in a table or an .npz file")
     choose = split if public_rows is None else split_among(public_rows)
     try:
-        data = deal(read(config, unit, choose, table), config, seed, unit, sites_per_person, choose)
+        dataset = _checked(read(config, unit, choose, table), config, unit)
+        data = deal(dataset, config, seed, unit, sites_per_person, choose)
+        del dataset
     except MemoryError:
         raise DataError("the data does not fit in this machine's memory") from None
     if config.name == "table":
@@ -60,6 +63,16 @@ def read(config: DataConfig, unit: Unit, split: Split = split, table: Any = None
         raise DataError(f"cannot read the data: {error}") from None
 
 
+def _checked(dataset: Dataset, config: DataConfig, unit: Unit) -> Dataset:
+    """Refuse a user's data, from any reader, if some of what it protects is public too."""
+    if dataset.identities is not None:
+        if unit == "client" and (reason := config.publishes_clients()):
+            raise DataError(reason)
+        for where, marks in dataset.published.items():
+            check_apart(dataset.protected, marks, where)
+    return dataset
+
+
 def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
     for key in ["path"] * (table is None) + ["public_path", "test_path"]:
         if (given := getattr(config, key)) and not given.exists():
@@ -68,9 +81,9 @@ def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
         return benchmarks.read_digits()
     path = config.path
     if path is None or config.name in ("mnist", "fashion-mnist"):
-        return benchmarks.read_mnist(config, unit)
+        return benchmarks.read_mnist(config, unit, split)
     if config.name == "npz":
-        return arrays.read_npz(config, path, unit, split)
+        return arrays.from_arrays(arrays.read_archive(path), config, path, unit, split)
     if config.name == "table":
         from fedstas_dp.data.table import read_table
 
@@ -79,7 +92,7 @@ def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:
 
     if config.name == "images" or training_folder(path, config.labels):
         return read_folders(config, path, unit, split)
-    return benchmarks.read_cifar(path, config.name, unit)
+    return benchmarks.read_cifar(config, path, unit, split)
 
 
 def deal(
@@ -138,7 +151,8 @@ def deal(
         given_up = np.sort(numbered(keys, keys))
         settings = placing_settings(config, seed, public.simulated)
         files = dataset.private_files, dataset.public_files
-        placement = Placement(settings, given_up, *files, dataset.protected, dataset.published)
+        marks = dataset.protected, list(dataset.published.values())
+        placement = Placement(settings, given_up, *files, *marks)
     return FederatedData(records, public, placement, sites_per_person or 1, unit, config)
 
 

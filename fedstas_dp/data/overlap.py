@@ -1,17 +1,25 @@
 """Rows that are given twice: in two private files, or as both private and public."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy.special import rel_entr
 
 from fedstas_dp.data import log
+from fedstas_dp.data.identity import mix
 from fedstas_dp.errors import DataError
 
 Marks = dict[str, np.ndarray]
-"""Hashes by what they stand for: "person", "client", "row id", "file", or each row's CONTENT."""
-CONTENT = "content"
+"""Hashes by what they stand for: "person", "client", "row id", "file", or one of ROWS."""
+CONTENT, CELLS = ROWS = "content", "cells"
+"""A row's inputs and label, and all the cells of a table's row.
+
+Other columns can hide a copy, as the name of a split does, or show one, as a row number does.
+"""
+_FEW = 20
+_HASH = re.compile(r"[0-9a-f]{30}")
 
 
 def copied_parts(parts: Sequence[np.ndarray]) -> tuple[int, int] | None:
@@ -34,8 +42,7 @@ def copied_parts(parts: Sequence[np.ndarray]) -> tuple[int, int] | None:
 
     # The Chernoff bound on `across`, at twice its odds, since real splits are not quite random.
     odds = 4 * sizes * (sizes.sum() - sizes) / max((sizes * (sizes - 1)).sum(), 1)
-    usual = (across + within) / (1 + odds)
-    surprise = rel_entr(across, odds * usual) + rel_entr(within, usual)
+    surprise = _surprise(across, within, odds)
     few = np.maximum(10, np.minimum(lengths, lengths.sum() - lengths) / 100)
     surprise[across - odds * within < few] = 0
     if surprise[part := int(surprise.argmax())] < 10 + np.log(len(parts)):
@@ -44,7 +51,55 @@ def copied_parts(parts: Sequence[np.ndarray]) -> tuple[int, int] | None:
     return part, int(np.bincount(partners).argmax())
 
 
-def share_rows(private: np.ndarray, public: np.ndarray, where: str) -> bool:
+def _surprise(found: np.ndarray, others: np.ndarray, odds: np.ndarray | float) -> np.ndarray:
+    """The exponent of the Chernoff bound on so many being `found`, at these odds to `others`."""
+    usual = (found + others) / (1 + odds)
+    return np.asarray(rel_entr(found, odds * usual) + rel_entr(others, usual))
+
+
+def repeated_rows(rows: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """The places of one row's copies, if most rows were copied to the same number of files.
+
+    However rows are drawn, those that come k times by chance are fewer than those that come k - 1
+    or k + 1 times. This needs no file to be large.
+    """
+    _, values, counts = np.unique(rows, return_inverse=True, return_counts=True)
+    spread = np.bincount(values[np.unique(mix(rows, files), return_index=True)[1]]) == counts
+    times = np.append(np.bincount(counts, minlength=3), 0)
+    found = np.bincount(counts[spread], minlength=len(times))[2:-1]
+    others = times[1:-2] + times[3:]
+    surprise = np.where(found > 2 * others, _surprise(found, others, 2), 0)
+    if surprise.max() < 10:
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(values == (spread & (counts == surprise.argmax() + 2)).argmax())
+
+
+def check_files_differ(
+    rows: np.ndarray, files: np.ndarray, paths: Sequence[Path], stem: Callable[[Path], str] = str
+) -> None:
+    """Refuse files that repeat or overlap each other. `files` gives each row's, in order."""
+    if len(paths) < 2:
+        return
+    parts = np.split(rows, np.searchsorted(files, range(1, len(paths))))
+    pair = None
+    first: dict[tuple[int, Path | None], int] = {}
+    for k, part in enumerate(parts):
+        # Files of a few distinct rows can be equal by chance, so they also need the same name.
+        name = None if len(np.unique(part)) >= _FEW else paths[k].parent / stem(paths[k])
+        other = first.setdefault((int(mix(part, "file").sum()), name), k) if len(part) else k
+        if other != k:
+            pair = other, k
+            break
+    if found := pair or copied_parts(parts) or files[repeated_rows(rows, files)[:2]].tolist():
+        earlier, later = (paths[k] for k in sorted(found))
+        raise DataError(
+            f"{later} repeats the rows of {earlier}, or many of them, so those would count twice, "
+            "and have less protection. Keep each row in one file. If equal rows of a table are "
+            "different records, name a column that tells them apart as data.id_column"
+        )
+
+
+def share_rows(private: np.ndarray, public: np.ndarray, where: str | None) -> bool:
     """Whether these have more rows in common than chance explains. Fewer are only counted."""
     counted = [np.unique(rows, return_counts=True) for rows in (private, public)]
     common = len(np.intersect1d(counted[0][0], counted[1][0], assume_unique=True))
@@ -54,7 +109,7 @@ def share_rows(private: np.ndarray, public: np.ndarray, where: str) -> bool:
             return True
     if common and copied_parts([private, public]):
         return True
-    if common:
+    if common and where:
         log.warning(
             "%s: %d of its %d rows equal a private row. That may be chance, but any that were "
             "copied from the private data have no protection",
@@ -63,26 +118,61 @@ def share_rows(private: np.ndarray, public: np.ndarray, where: str) -> bool:
     return False
 
 
-def check_not_copied(private: np.ndarray, public: np.ndarray, where: str) -> None:
-    """Refuse public rows that are the private ones, or that overlap them."""
+def check_not_copied(
+    private: np.ndarray, public: np.ndarray, where: str, warn: bool = True, least: int = 0
+) -> None:
+    """Refuse public rows that are the private ones, or that overlap them.
+
+    Equal sets of fewer than `least` distinct rows are put down to chance.
+    """
     same = len(private) == len(public) and np.array_equal(np.sort(private), np.sort(public))
-    if same or share_rows(private, public, where):
+    if (same and len(np.unique(public)) >= least) or share_rows(
+        private, public, where if warn else None
+    ):
         raise DataError(
             f"{where} is public, but {np.isin(public, private).sum():,} of its rows are also among "
             "the private rows, which could then not be protected. Keep each row in one of the two"
         )
 
 
+def mark_row_ids(protected: Marks, ids: np.ndarray) -> None:
+    """Add the private rows' ids, unless they only number the rows of each person or client."""
+    if protected.keys() <= set(ROWS) or len(np.unique(ids)) == len(ids):
+        protected["row id"] = ids
+
+
+def check_apart(protected: Marks, public: Marks, where: str) -> None:
+    """Refuse public data that holds a protected unit, or copies of the private rows."""
+    for kind in filter(protected.__contains__, public):
+        if kind in ROWS:
+            least = _FEW if kind == CONTENT and CELLS in public else 0
+            check_not_copied(protected[kind], public[kind], where, kind == CONTENT, least)
+        elif shared := np.isin(public[kind], protected[kind]).sum():
+            numbers = (
+                ". If the two only number their own rows, a row number is no lasting id: leave "
+                "data.id_column unset and drop that column, or take it out of the public data"
+            )
+            raise DataError(
+                f"{where} is public, but {shared:,} of its rows have a {kind} of the private data, "
+                f"which then cannot be protected. Keep each {kind} in one of the two"
+                + numbers
+                * (kind == "row id")
+            )
+
+
 def check_read_once(files: Iterable[Path]) -> None:
     """Refuse a link to another of these files, since each of its rows would count as two units.
 
-    Symbolic links that only share a target elsewhere are how a content store keeps equal files.
+    A content store, such as Hugging Face's or DVC's, keeps equal files as symbolic links to one
+    that is named by its hash. Those count as copies.
     """
     first: dict[object, Path] = {}
     for file in files:
         found = file.stat()  # Some file systems number no file.
         other = first.setdefault((found.st_dev, found.st_ino or file.resolve()), file)
-        if other is not file and not (other.is_symlink() and file.is_symlink()):
+        if other is file:
+            continue
+        if not (other.is_symlink() and file.is_symlink() and _HASH.search(file.resolve().name)):
             raise DataError(
                 f"{other} and {file} are the same file, and its rows may be read only once. "
                 "Remove the link, or keep the two apart"

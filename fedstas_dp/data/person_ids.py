@@ -1,5 +1,7 @@
 """Matches the person ids that come with a user's own tensors and Datasets."""
 
+import re
+import sys
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
@@ -8,10 +10,14 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fedstas_dp.data.identity import RESPELL, check_spellings, hashes, plain_id
+from fedstas_dp.data.identity import RESPELL, check_floats, hashes, plain_id, twins
+from fedstas_dp.data.spelling import ROUNDED_CODE, id_text, missing_ids
 from fedstas_dp.errors import DataError
+
+_MISSING = missing_ids()
 
 
 def numbered_persons(
@@ -32,7 +38,8 @@ def numbered_persons(
     if len(kinds := set(map(type, keys))) > 1:
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise DataError(f"person ids of the kinds {names} cannot be matched. Use one kind")
-    check_spellings([key for key in keys if isinstance(key, str)])
+    for _, one, other in twins([key for key in keys if isinstance(key, str)], merged=False):
+        raise DataError(f"the ids {one!r} and {other!r} may or may not be one person. {RESPELL}")
     first: dict[Any, Any] = {}
     for key in keys if tuple in kinds else ():
         if (twin := first.setdefault(_plain(key), key)) != key:
@@ -75,11 +82,8 @@ def check_names(names: list[Any], given: list[Any]) -> None:
 
 
 def _keys(ids: Any, owner: str, size: int) -> list[Any]:
-    values = np.asarray(0 if isinstance(ids, Sequence) else ids)
-    if values.dtype.kind == "f" and (np.spacing(np.abs(values)) > 1).any():  # Persons would merge.
-        raise DataError(f"the person ids of {owner} are too large for {values.dtype}: use integers")
     try:
-        keys = list(map(_key, ids if isinstance(ids, Sequence) else values.tolist()))
+        keys = list(map(_key, ids if isinstance(ids, Sequence) else _plain_values(ids)))
     except TypeError as error:
         raise DataError(f"each person id of {owner} must be one value: {error}") from None
     if len(keys) != size:
@@ -90,19 +94,35 @@ def _keys(ids: Any, owner: str, size: int) -> list[Any]:
     return keys
 
 
+def _plain_values(ids: Any) -> Any:
+    """An array's values as Python's own, which no longer show how precise their type was."""
+    if isinstance(ids, Tensor):
+        if ids.is_floating_point():
+            check_floats(ids.tolist(), torch.finfo(ids.dtype).eps, "the person ids")
+        return ids.tolist()
+    if (ids := np.asarray(ids)).dtype.kind == "f":
+        check_floats(ids, float(np.finfo(ids.dtype).eps), "the person ids")
+    return ids.tolist()
+
+
 def _key(value: Any) -> Any:
     """One key for a person, whether a client writes 7, 7.0, "7", b"7" or tensor(7)."""
     if isinstance(value, Tensor | np.generic):  # A tensor hashes by its address.
-        value = value.tolist()
+        value = _plain_values(value)
     if isinstance(value, tuple):
         return tuple(map(_key, value))
-    if value is None or value != value or value == "":
+    if value is None or value != value:
         raise TypeError("one is missing")
-    if isinstance(value, bytes):
-        value = value.decode(errors="surrogateescape")
+    if isinstance(value, float) and abs(value) >= 2**53:
+        check_floats(value, sys.float_info.epsilon, "the person ids")
     if isinstance(value, float | Decimal) and float(value).is_integer() and value == int(value):
         value = int(value)
-    if isinstance(value, str | int | float | Decimal | UUID | PurePath | date):
-        return str(value).strip()
-    hash(value)
-    return value
+    if not isinstance(value, str | bytes | int | float | Decimal | UUID | PurePath | date):
+        hash(value)
+        return value
+    text = id_text(value if isinstance(value, bytes) else str(value))
+    if text.casefold() in _MISSING:
+        raise TypeError(f"one is missing ({text!r})")
+    if "+" in text and re.match(ROUNDED_CODE, text):
+        raise TypeError(f"{text!r} has lost digits")
+    return text

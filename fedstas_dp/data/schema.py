@@ -20,6 +20,7 @@ from fedstas_dp.data.encoding import (
     NumberOrDate,
 )
 from fedstas_dp.data.raw_table import RawTable
+from fedstas_dp.data.spelling import canonical
 from fedstas_dp.data.table_file import column_key
 from fedstas_dp.data.text import Text
 from fedstas_dp.errors import DataError
@@ -59,7 +60,7 @@ def fit_encoding(config: DataConfig, columns: Sequence[str], public: RawTable | 
     regression = config.task == "regression"
     labels = () if regression else _labels(config, public)
     lists = [labels, *(each.categories for each in features if isinstance(each, Categories))]
-    plain = all(cells.canonical(value) == value for values in lists for value in values)
+    plain = all(canonical(value) == value for values in lists for value in values)
     return Encoding(
         version=1 if plain and all(type(each) in (Number, Categories) for each in features) else 2,
         input_shape=(sum(feature.width for feature in features),),

@@ -62,7 +62,9 @@ def _kept(item: Any) -> tuple[Any, ...]:
 def _kept_id(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_kept_id, value))
-    return value.tolist() if isinstance(value, Tensor | np.generic) else value
+    if isinstance(value, Tensor):  # A floating type is kept, since it may be too coarse for ids.
+        return value.clone() if value.is_floating_point() else value.tolist()
+    return value
 
 
 def _learns(

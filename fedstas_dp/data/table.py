@@ -9,14 +9,24 @@ import numpy as np
 
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.config.table_paths import is_client_folder
-from fedstas_dp.data import cells, client_list, table_identity
+from fedstas_dp.data import client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
-from fedstas_dp.data.identity import Split, id_hashes, mix, split_note
-from fedstas_dp.data.overlap import CONTENT, Marks, check_not_copied, check_read_once, copied_parts
+from fedstas_dp.data.identity import Split, by_ids, id_hashes, mix, split_note
+from fedstas_dp.data.overlap import (
+    CELLS,
+    CONTENT,
+    Marks,
+    check_files_differ,
+    check_not_copied,
+    check_read_once,
+    mark_row_ids,
+)
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
+from fedstas_dp.data.spelling import canonical
 from fedstas_dp.data.table_file import NAMING_ROLES, ROW_NUMBERS, column_key, column_roles, stem
+from fedstas_dp.data.table_identity import ids_in, named_in, row_contents
 from fedstas_dp.errors import DataError
 
 _FEATURE_ROLES = (None, "columns", "categorical_columns", "numeric_columns")
@@ -47,25 +57,40 @@ def read_table(
     private_files = [origin.path for origin in whole.origins] if frame is None else []
     for beside in [table.origins for table in tables.values()] or [()]:
         check_read_once([*private_files, *(origin.path for origin in beside)])
-    contents = table_identity.row_contents(whole)
-    _check_files_differ(whole, contents)
+    used = set(map(column_key, (*columns, config.label_column or "")))
+    used |= {column_key(config.text_column)} if config.text_column else set()
+    naming = {column_key(name) for role, name in column_roles(config) if role in NAMING_ROLES}
+    learnt = row_contents(whole, used)
+    kept = learnt + row_contents(whole, naming - used)
+    contents = kept + row_contents(whole, whole.names.keys() - used - naming)
+    # Rows that name their unit are clipped together, so a panel may repeat them in every wave.
+    grouped = unit == "person" or (unit == "client" and config.client_column)
+    for compared in [contents, kept] if config.drop_columns and not grouped else [contents]:
+        check_files_differ(compared, whole.files(), private_files, stem)
 
     by_file = is_client_folder(path) and not (config.client_column or config.partition_keys())
     files = [stem(origin.path) for origin in whole.origins] if by_file else []
     own_clients = config.client_column is not None or bool(files)
     if config.client_names and not own_clients:
         raise DataError("data.client_names needs data.client_column, or one file for each client")
-    if id_column := config.person_column or config.id_column:
-        identities = table_identity.by_column(whole, id_column, one_spelling=unit == "person")
-        for key, table in tables.items():
-            _check_apart(whole, table, key, id_column, "person" if unit == "person" else None)
+    person_ids, row_ids = ids_in(whole, config.person_column), ids_in(whole, config.id_column)
+    if person_ids or row_ids:
+        identities = by_ids(person_ids, row_ids, unit)
+        for key, table in tables.items() if config.person_column else ():
+            _check_apart(
+                whole,
+                table,
+                key,
+                config.person_column or "",
+                "person" if unit == "person" else None,
+            )
     else:
         apart = own_clients or unit != "client"
         identities = table_identity.by_content(whole, contents, files, number_copies=apart)
     keys = identities
     if config.person_column and (config.public_fraction or config.validation_fraction):
-        if config.id_column:
-            keys = mix(keys, table_identity.by_column(whole, config.id_column, may_be_missing=True))
+        if row_ids:
+            keys = mix(keys, row_ids.hashes())
         else:
             keys = mix(keys, table_identity.by_content(whole, contents, files))
     chosen, rest = split(identities, config, "public_fraction", keys)
@@ -96,7 +121,7 @@ def read_table(
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
 
-    protected: Marks = {CONTENT: contents[rest]}
+    protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest]}
     if unit == "person":
         protected["person"] = identities
     elif unit == "client" and clients:
@@ -106,11 +131,12 @@ def read_table(
             listed = private.select(np.flatnonzero(clients.owners >= 0))
             for key, table in tables.items():
                 _check_apart(listed, table, key, column, "client")
-    elif config.id_column:
-        protected["row id"] = table_identity.named_in(private, config.id_column)
-    published = [
-        _published(config, key, table, private, protected) for key, table in tables.items()
-    ]
+    if row_ids:
+        mark_row_ids(protected, row_ids.named(rest[clients.owners >= 0] if clients else rest))
+    published = {
+        f"data.{key}": _published(config, key, table, private, protected, used)
+        for key, table in tables.items()
+    }
 
     if frame is None and path.is_dir():  # Any one file's spelling would show that it is there.
         spelled = {key: name for table in tables.values() for key, name in table.names.items()}
@@ -159,55 +185,36 @@ def read_rows(config: DataConfig, path: Path, *apart: Path, frame: Any = None) -
 
 
 def _published(
-    config: DataConfig, key: str, public: RawTable, private: RawTable, protected: Marks
+    config: DataConfig,
+    key: str,
+    public: RawTable,
+    private: RawTable,
+    protected: Marks,
+    used: set[str],
 ) -> Marks:
-    """The marks of a public table, of the kinds in `protected`. It may not copy private rows."""
-    marks = {CONTENT: table_identity.row_contents(public)}
+    """The marks of a public table, of the kinds in `protected`. `used` are the columns' keys."""
+    marks = {CONTENT: row_contents(public, used)}
+    marks[CELLS] = marks[CONTENT] + row_contents(public, public.names.keys() - used)
     columns = {
         "person": config.person_column,
         "client": config.client_column,
         "row id": config.id_column,
     }
-    for kind in protected.keys() - {CONTENT}:
+    for kind in protected.keys() & columns:
         if column := columns[kind]:
-            marks[kind] = table_identity.named_in(public, column)
+            marks[kind] = named_in(public, column)
             continue
-        marks[kind] = id_hashes(cells.canonical(stem(origin.path)) for origin in public.origins)
+        marks[kind] = id_hashes(canonical(stem(origin.path)) for origin in public.origins)
         for k in np.flatnonzero(np.isin(marks[kind], protected[kind])):
             raise DataError(
                 f"data.{key}: {public.origins[k].path} is public, but is named for a client of "
                 "data.path, which then cannot be protected. Keep each client in one of the two"
             )
-    ours, theirs = protected[CONTENT], marks[CONTENT]
     if public.names.keys() != private.names.keys():
         common = public.names.keys() & private.names.keys()
-        ours, theirs = (table_identity.row_contents(table, common) for table in (private, public))
-    check_not_copied(ours, theirs, f"data.{key}")
+        ours, theirs = (row_contents(table, common) for table in (private, public))
+        check_not_copied(ours, theirs, f"data.{key}", warn=False)
     return marks
-
-
-def _check_files_differ(table: RawTable, contents: np.ndarray) -> None:
-    """Refuse a file that repeats another, or that overlaps the others."""
-    if len(table.origins) < 2:
-        return
-    parts = np.split(contents, np.searchsorted(table.rows, table.starts[1:]))
-    pair = None
-    first: dict[tuple[int, Path | None], int] = {}
-    for k, part in enumerate(parts):
-        path = table.origins[k].path
-        # Files of a few distinct rows can be equal by chance, so they also need the same name.
-        name = None if len(np.unique(part)) >= 20 else path.parent / stem(path)
-        other = first.setdefault((int(mix(part, "file").sum()), name), k) if len(part) else k
-        if other != k:
-            pair = other, k
-            break
-    if pair := pair or copied_parts(parts):
-        earlier, later = (table.origins[k].path for k in sorted(pair))
-        raise DataError(
-            f"{later} repeats the rows of {earlier}, or many of them, so those would count twice, "
-            "and have less protection. Keep each row in one file. If equal rows are different "
-            "records, add a column that tells them apart"
-        )
 
 
 def _check_apart(
@@ -220,8 +227,9 @@ def _check_apart(
             f"there unnoticed. Add the column, and leave it empty only for {unit}s who cannot be "
             "in the private data"
         )
-    identities = table_identity.by_column(private, column, may_be_missing=True)
-    shared = np.isin(identities, table_identity.named_in(public, column))
+    ids = ids_in(private, column)
+    assert ids is not None
+    shared = np.isin(ids.hashes(), named_in(public, column))
     if unit:
         reason = f"is also in data.{key}, which is public, so this {unit} cannot be protected"
         private.refuse(shared, column, f"{reason}. Keep each {unit} in one of the two")

@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -21,6 +22,7 @@ import pyarrow.csv
 from fedstas_dp.config.data import DataConfig, TableFormat
 from fedstas_dp.config.table_paths import FEATHER, PARQUET, WORKBOOKS, suffix
 from fedstas_dp.data import log
+from fedstas_dp.data.identity import check_floats
 from fedstas_dp.errors import DataError
 
 DELIMITERS = ("\t", ";", "|", ",")
@@ -460,6 +462,11 @@ def read_typed(
         kept = [k for k, name in enumerate(table.column_names) if not name.startswith("__index_")]
         table = table.select(kept)  # Without the row numbers that pandas adds.
         names = [name.strip() for name in table.column_names]
+        naming = {column_key(getattr(form, role, None) or "") for role in NAMING_ROLES} - {""}
+        for name, column in zip(names, table.columns, strict=True):
+            if column_key(name) in naming and pa.types.is_floating(column.type):
+                ids = np.asarray(column)
+                check_floats(ids, float(np.finfo(ids.dtype).eps), f"{path}: the ids in {name!r}")
         schema = pa.schema({str(k): pa.string() for k in range(len(names))})
         batches = (
             pa.record_batch([as_text(column, form) for column in batch.columns], schema=schema)

@@ -6,6 +6,7 @@ alone, and on no setting.
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,9 @@ import pyarrow.compute as pc
 
 from fedstas_dp.config.data import DataConfig, TableFormat
 from fedstas_dp.data import cells
-from fedstas_dp.data.identity import RESPELL, hashes, id_hashes, mix, numbered, twins
+from fedstas_dp.data.identity import Ids, hashes, mix, numbered
 from fedstas_dp.data.raw_table import RawTable
+from fedstas_dp.data.spelling import TRUTHS, id_text, missing_ids
 from fedstas_dp.data.table_file import column_key
 
 _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
@@ -24,7 +26,7 @@ _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 def row_contents(table: RawTable, keys: Iterable[str] | None = None) -> np.ndarray:
     """A hash of each row's cells, in all columns or in those with these keys."""
     contents = np.zeros(len(table), np.uint64)
-    for key in table.names if keys is None else keys:
+    for key in table.names if keys is None else table.names.keys() & keys:
         values = _cell_hashes(table.text(key))
         contents += np.where(values, mix(values, key), 0)
     return contents
@@ -55,38 +57,22 @@ def by_content(
     return numbered(contents, copies)
 
 
-def by_column(
-    table: RawTable, name: str, *, one_spelling: bool = False, may_be_missing: bool = False
-) -> np.ndarray:
-    """Identities from a column of ids. Letter case and a number's notation do not count.
-
-    With `one_spelling`, ids that might be one person or two are refused, since the wrong choice
-    would break the bound on a person. Neither holds for ids that are declared exact.
-    """
-    exact = _is_exact(table, name)
-    spellings, places = cells.distinct(table, name, str if exact else cells.canonical)
-    if not may_be_missing:
-        missing = cells.match(spellings, (), cells.markers(table)) == cells.MISSING
-        table.refuse(missing[places], name, "is missing, and every row needs an id")
-    if one_spelling and not exact:
-        for k, twin, _ in twins(spellings):
-            table.refuse(places == k, name, f"may or may not be the person {twin!r}. {RESPELL}")
-    return id_hashes(spellings, exact)[places]
+def ids_in(table: RawTable, name: str | None) -> Ids | None:
+    """A column of ids, if the table has it."""
+    config = table.form
+    assert isinstance(config, DataConfig)
+    if not name or (table.names and column_key(name) not in table.names):
+        return None
+    is_id = name in (config.person_column, config.id_column)  # A client may be called None.
+    absent = missing_ids(config.missing) if is_id else cells.markers(table)
+    exact = config.exact_ids and is_id
+    spellings, places = cells.distinct(table, name, partial(id_text, exact=exact))
+    return Ids(spellings, places, lambda rows, why: table.refuse(rows, name, why), absent, exact)
 
 
-def named_in(table: RawTable, name: str) -> np.ndarray:
+def named_in(table: RawTable, name: str | None) -> np.ndarray:
     """The identities that a column holds, if the table has it. An empty cell names nobody."""
-    exact, absent = _is_exact(table, name), cells.markers(table)
-    spell = str if exact else cells.canonical
-    spellings = cells.distinct(table, name, spell)[0] if column_key(name) in table.names else []
-    return id_hashes((value for value in spellings if value.casefold() not in absent), exact)
-
-
-def _is_exact(table: RawTable, name: str) -> bool:
-    """Whether `data.exact_ids` covers this column."""
-    form = table.form
-    assert isinstance(form, DataConfig)
-    return form.exact_ids and name in (form.person_column, form.id_column)
+    return ids.named() if (ids := ids_in(table, name)) else np.zeros(0, np.uint64)
 
 
 def _cell_hashes(text: pa.Array) -> np.ndarray:
@@ -104,6 +90,8 @@ def _cell_hashes(text: pa.Array) -> np.ndarray:
 
 def _mixed_hashes(text: pa.Array) -> np.ndarray:
     signed = pc.replace_substring(text, "\u2212", "-")
+    for word, bit in TRUTHS.items():
+        signed = pc.if_else(pc.equal(signed, word), bit, signed)
     ungrouped = pc.replace_substring_regex(signed, rf"(?:\.|{cells.SPACE})(\d{{3}})\b", r"\1")
     number = pc.if_else(pc.match_substring_regex(signed, cells.NUMBER), signed, ungrouped)
     values = np.asarray(

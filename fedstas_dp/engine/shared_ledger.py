@@ -16,6 +16,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ from safetensors.numpy import load_file, save
 
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.arrays import row_hashes
+from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import CONTENT, Marks, share_rows
+from fedstas_dp.data.overlap import CONTENT, ROWS, Marks, share_rows
 from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
@@ -78,6 +81,19 @@ def _placed(config: Config, data: FederatedData) -> Placement | None:
         return data.placement
     settings = config.data.model_dump(include={"client_column", "person_column"}, exclude_none=True)
     return Placement(settings, np.zeros(0, np.uint64))
+
+
+def _marked(data: FederatedData, placed: Placement) -> Placement:
+    """The placement with its marks. The caller's own rows are known by their inputs."""
+
+    def marks(inputs: Any) -> Marks:
+        lazy = isinstance(inputs, LazyRecords)
+        return {CONTENT: inputs.hashes[:, 0] if lazy else row_hashes(inputs.numpy())}
+
+    if data.placement:
+        return placed
+    published = [marks(data.public.test[0])] if data.public.test else []
+    return replace(placed, protected=marks(data.records.inputs), published=published)
 
 
 def load_for(config: Config, table: Any = None, resume: bool = False) -> FederatedData:
@@ -149,7 +165,7 @@ def open_shared(
     else:
         total = old.terms.budget
     records, placed = placement(config, data), _placed(config, data)
-    protected = _protected(path, old, placed) if placed else None
+    protected = _protected(path, old, _marked(data, placed)) if placed else None
     if old is not None:
         theirs = old.terms.scope
         # A charge covers `sites_per_person` clients, so charges for another number do not add up.
@@ -202,14 +218,12 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
             f"{path} protected that file or a copy of it, and {advice}"
         )
     public = [*placed.published, {"file": np.fromiter(files, np.uint64)}]
-    for kind, found in (pair for each in placed.published for pair in reversed(each.items())):
+    pairs = (pair for each in placed.published for pair in each.items())
+    for kind, found in sorted(pairs, key=lambda pair: pair[0] in ROWS):
         earlier = marks.get(kind, nothing)
-        if (
-            share_rows(earlier, found, f"The public data, against the earlier runs on {path}")
-            if kind == CONTENT
-            else np.isin(found, earlier).any()
-        ):
-            what = "rows" if kind == CONTENT else f"a {kind}"
+        where = f"The public data, against the earlier runs on {path}" if kind == CONTENT else None
+        if share_rows(earlier, found, where) if kind in ROWS else np.isin(found, earlier).any():
+            what = "rows" if kind in ROWS else f"a {kind}"
             raise LedgerError(
                 f"the public or test data holds {what} that an earlier run on {path} protected, "
                 f"as the folds of a cross-validation do, and {advice}"
@@ -219,7 +233,7 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
         found = found[~np.isin(found, np.concatenate([each.get(kind, nothing) for each in public]))]
         earlier = marks.get(kind, nothing)
         found = found[~np.isin(found, earlier)]  # `share_rows` counts the copies within one run.
-        marks[kind] = np.sort(np.append(earlier, found if kind == CONTENT else np.unique(found)))
+        marks[kind] = np.sort(np.append(earlier, found if kind in ROWS else np.unique(found)))
     return marks
 
 

@@ -114,7 +114,8 @@ def test_cifar_binary(tmp_path, name, label_bytes, files):
     with pytest.raises(DataError, match="pickle"):
         read(name=name, path=tmp_path)
     for file in files:
-        (tmp_path / f"{file}.bin").write_bytes(bytes(label_bytes + [255] * 1024 + [0] * 2048))
+        planes = [255] * 1024 + [file.startswith("test")] * 2048
+        (tmp_path / f"{file}.bin").write_bytes(bytes(label_bytes + planes))
     data = read(name=name, path=tmp_path)
     assert data.records.inputs.mean((0, 2, 3)).tolist() == [1, 0, 0]
     assert data.records.targets.tolist() == label_bytes[-1:] * (len(files) - 1)

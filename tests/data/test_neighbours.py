@@ -93,7 +93,7 @@ def write(kind, rows, folder):
     x, y = np.array(values), np.array([row["y"] for row in rows])
     if kind == "npz":
         np.savez(folder / "a.npz", x=x, y=y, patient=[row["patient"] for row in rows])
-        return {"name": "npz", "path": folder / "a.npz", "id_column": "patient"}
+        return {"name": "npz", "path": folder / "a.npz", "person_column": "patient"}
     pixels = (x * 9 % 256).astype(np.uint8)
     if kind == "plain npz":
         np.savez(folder / "a.npz", x=x, y=y)

@@ -2,6 +2,7 @@
 
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import openpyxl
@@ -144,8 +145,8 @@ def test_loaded_data_is_checked_and_reported_by_its_own_settings(tmp_path):
         )
     plain = DataConfig(**TABLE | {"clients": None}, path=tmp_path)
     split = plain.model_copy(update={"public_fraction": 0.3})
-    for unit in ("record", "client"):
-        with pytest.raises(ConfigError, match="publishes rows of every client"):
+    for unit, error in ("record", ConfigError), ("client", DataError):
+        with pytest.raises(error, match="publishes rows of every client"):
             fedstas_dp.run(clients=load(split, 0, unit=unit), unit="client")
     with pytest.raises(DataError, match="not arranged for unit = 'client'"):
         fedstas_dp.run(clients=load(plain, 0), unit="client")
@@ -231,11 +232,13 @@ def test_a_ledger_keeps_new_and_moved_rows_of_public_persons_private(key, ids):
 
 def test_a_ledger_refuses_a_new_row_with_a_public_id():
     config = DataConfig(**TABLE, path="frame", id_column="id", public_fraction=0.3)
+    config = config.model_copy(update={"person_column": "id"})
+    read = partial(load, config, 0, unit="person")
     first = pd.DataFrame({"id": np.arange(100) // 2 + 1, "x": range(100), "y": 0})
-    public = load(config, 0, table=first).placement.public
-    assert (load(config, 0, table=first, public_rows=public).placement.public == public).all()
+    public = read(table=first).placement.public
+    assert (read(table=first, public_rows=public).placement.public == public).all()
     with pytest.raises(DataError, match="the id of a public row"):
-        load(config, 0, table=pd.concat([first.assign(x=-1), first]), public_rows=public)
+        read(table=pd.concat([first.assign(x=-1), first]), public_rows=public)
 
 
 def test_a_ledger_keeps_equal_inputs_with_another_label_private(tmp_path):

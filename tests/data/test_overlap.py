@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from torch.utils.data import Dataset, IterableDataset
 
 from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import copied_parts, share_rows
+from fedstas_dp.data.overlap import copied_parts, repeated_rows, share_rows
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.errors import DataError
 
@@ -24,6 +26,10 @@ def by_ids(source, ids, public=(), unit="person", **data):
     """Load rows with these ids, and test rows with the ids in `public`."""
     rows, test = ROWS[: len(ids)], ROWS[300 - len(public) :]
     data = data or {"person_column": "who"}
+    if source == "tensors":
+        sides = (rows, ids), (test, public)
+        own, held = ((r[["x"]].to_numpy(copy=True), r.y.to_numpy(copy=True), w) for r, w in sides)
+        return from_clients([own], held if public else None, unit=unit)
     if source == "table":
         rows.assign(who=ids).to_csv("t.csv", index=False)
         test.assign(who=public).to_csv("test.csv", index=False)
@@ -67,6 +73,147 @@ class TestPersonIds:
         by_ids(source, ["0", "7"], ["", "8"])
         with pytest.raises(DataError, match="cannot be protected"):
             by_ids(source, ["0", "7"], ["", "7.0000"])
+
+
+@pytest.mark.parametrize("source", ["table", "npz", "tensors"])
+def test_every_reader_spells_ids_alike(source):
+    one = ["Jos\xe9 Lee", "Jose\u0301 Lee", "Jos\xe9  Lee", "Jos\xe9\xa0Lee"]
+    for ids in one, one if source == "table" else [name.encode() for name in one]:
+        assert by_ids(source, ids).records.persons.tolist() == [0, 4]
+    with pytest.raises(DataError, match=r"cannot be protected|in the test set"):
+        by_ids(source, one[:2], one[3:])
+    causes = dict.fromkeys(["NA", "null", "None", "<NA>", " "], "is missing")
+    causes |= dict.fromkeys(["\ufeffP1", "P1\u200b", "P\uff11"], "may or may not be")
+    for odd, cause in (causes | {"1.2E+15": "lost digits"}).items():
+        with pytest.raises(DataError, match=cause):
+            by_ids(source, ["P1", odd])
+
+
+def test_ids_in_a_coarse_type_are_refused_however_they_come():
+    ids = 1e8 + 8 * torch.arange(4.0)
+
+    class Items(Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, k):
+            return torch.arange(4.0)[k, None], k % 2, ids[k]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return (Items()[k] for k in range(4))
+
+    for source in Items(), Stream(), (torch.eye(4), [0, 1, 0, 1], list(ids.numpy())):
+        with pytest.raises(DataError, match="would merge"):
+            from_clients([source], unit="person")
+    config = DataConfig(**TABLE, path="frame", person_column="who")
+    with pytest.raises(DataError, match="would merge"):
+        load(config, 0, table=ROWS[:4].assign(who=ids.numpy()))
+
+
+@pytest.mark.parametrize("source", ["table", "npz"])
+def test_an_id_names_one_row(source):
+    by_ids(source, ["a", "b"], ["c"], "record", id_column="who")
+    with pytest.raises(DataError, match=r"a row id of the private data.*number their own rows"):
+        by_ids(source, ["a", "b"], ["b"], "record", id_column="who")
+    with pytest.raises(DataError, match=r"id of an earlier row.*data\.person_column"):
+        by_ids(source, ["a", "b", "a"], unit="record", id_column="who")
+    with pytest.raises(DataError, match="is missing"):
+        by_ids(source, ["a", "NA"], unit="record", id_column="who")
+
+
+def test_a_row_id_is_checked_beside_a_person_unless_each_numbers_its_own():
+    config = DataConfig(**TABLE, path="frame", test_path="t.csv", person_column="p", id_column="id")
+    ROWS[9:10].assign(p="", id=1).to_csv("t.csv", index=False)
+    load(config, 0, unit="person", table=ROWS[:4].assign(p=[*"aabb"], id=[1, 2, 1, 2]))
+    with pytest.raises(DataError, match="a row id of the private data"):
+        load(config, 0, unit="person", table=ROWS[:4].assign(p=[*"aabb"], id=[1, 2, 3, 4]))
+
+
+def test_a_dropped_column_hides_no_copy(tmp_path):
+    (tmp_path / "f").mkdir()
+    for k, rows in enumerate((ROWS, ROWS[:100])):
+        rows.assign(split=k, id=rows.index + 1000 * k).to_csv(f"f/{k}.csv", index=False)
+    with pytest.raises(DataError, match="also among the private rows"):
+        load(DataConfig(**TABLE, path="f/0.csv", test_path="f/1.csv", drop_columns="split,id"), 0)
+    with pytest.raises(DataError, match="repeats the rows"):
+        load(DataConfig(**TABLE, path="f", drop_columns="split,id"), 0)
+    load(DataConfig(**TABLE, path="f", drop_columns="split", id_column="id"), 0)
+    panel = DataConfig(**TABLE, path="f", drop_columns="split,id", person_column="who", clients=2)
+    for k in range(2):
+        ROWS.assign(split=k, id=0, who=ROWS.index).to_csv(f"f/{k}.csv", index=False)
+    load(panel, 0, unit="person")
+
+
+def test_a_dropped_column_shows_a_copy_among_common_rows():
+    rows = ROWS.assign(x=ROWS.index % 3, id=ROWS.index)
+    rows[:150].to_csv("t.csv", index=False)
+    config = DataConfig(**TABLE, path="t.csv", test_path="test.csv", drop_columns="id")
+    rows[150:].to_csv("test.csv", index=False)
+    load(config, 0)
+    rows[100:].to_csv("test.csv", index=False)
+    with pytest.raises(DataError, match="also among the private rows"):
+        load(config, 0)
+
+
+def test_a_folder_of_small_files_that_was_written_twice_is_refused():
+    config, rows = DataConfig(**TABLE, path="f"), ROWS[:60].assign(day=np.arange(60) % 20)
+    for x in rows.x, rows.x + 100:
+        rows.assign(x=x).to_parquet("f", partition_cols=["day"], index=False)
+    load(config, 0)
+    for x in rows.x, rows.x + 100:
+        rows.assign(x=x).to_parquet("f", partition_cols=["day"], index=False)
+    with pytest.raises(DataError, match="repeats the rows"):
+        load(config, 0)
+
+
+def test_rows_that_repeat_by_chance_are_no_copies():
+    rng = np.random.default_rng(0)
+    for size in [30, 300, 3000] * 10:
+        for mean in 0.1, 1, 2, 3, 10:
+            rows = rng.integers(size / mean, size=size).astype(np.uint64)
+            assert not repeated_rows(rows, np.arange(size)).size
+
+
+@pytest.mark.parametrize("source", ["table", "npz"])
+def test_true_and_false_are_the_labels_one_and_zero(source):
+    for y, labels in (ROWS.y == 1, [0, 1]), (ROWS.y, ["false", "true"]):
+        np.savez("a.npz", x=ROWS[["x"]], y=y)
+        data = TABLE if source == "table" else {"name": "npz"}
+        config = DataConfig(**data | {"labels": labels}, path="a.npz", clients=1)
+        found = load(config, 0, table=ROWS.assign(y=y) if source == "table" else None)
+        assert found.records.targets.tolist() == ROWS.y.tolist()
+
+
+def test_own_images_under_a_benchmarks_name_are_checked():
+    x, y = np.random.default_rng(0).integers(256, size=(80, 28, 28), dtype=np.uint8), ROWS.y[:80]
+    np.savez("a.npz", x=x, y=y, x_test=x[:40], y_test=y[:40])
+    with pytest.raises(DataError, match="also among the private rows"):
+        load(DataConfig(name="mnist", path="a.npz"), 0)
+    np.savez("a.npz", x=x[40:], y=y[40:], x_test=x[:40], y_test=y[:40])
+    with pytest.raises(DataError, match="publishes rows of every client"):
+        load(DataConfig(name="mnist", path="a.npz", validation_fraction=0.2), 0, unit="client")
+
+
+def test_oversampled_images_are_refused(tmp_path):
+    config = DataConfig(name="images", path="f", labels="a,b", image_size=1)
+    for folder in "f/a", "f/b", "store":
+        (tmp_path / folder).mkdir(parents=True)
+    for k in range(200):
+        Image.new("L", (1, 1), k).save(f"f/{'ab'[k >= 30]}/{k}.bmp")
+    for name in "0f" * 20, "cat.bmp":  # A content store, and then a plain folder.
+        Image.new("L", (1, 1), 255).save(f"store/{name}", "BMP")
+    for k in range(2):
+        (tmp_path / f"f/b/stored{k}.bmp").symlink_to(tmp_path / "store" / ("0f" * 20))
+    load(config, 0)
+    for k in range(30):
+        Image.new("L", (1, 1), k).save(f"f/a/copy{k}.bmp")
+    with pytest.raises(DataError, match="many other images come 2 times"):
+        load(config, 0)
+    for k in range(2):
+        (tmp_path / f"f/b/link{k}.bmp").symlink_to(tmp_path / "store/cat.bmp")
+    with pytest.raises(DataError, match="same file"):
+        load(config, 0)
 
 
 def test_tensors_do_not_split_a_person():

@@ -384,11 +384,11 @@ def test_one_row_cannot_turn_a_list_of_ids_into_a_table():
     [
         ([7, 8], ["007", "T09"], "may or may not be one person"),
         (["P1", "p1"], ["a", "b"], "may or may not be one person"),
-        ([7, 8], ["7.0", "9.0"], "may or may not be one person"),
+        ([7, 8], ["7.000", "9.0"], "may or may not be one person"),
         ([("A", 7), ("A", 8)], [("a", "007"), ("b", 8)], "may or may not be one person"),
         ([7, 8], [(7,), (9,)], "kinds str and tuple"),
         (["a", "nan"], ["b", "c"], "is missing"),
-        (np.float32([2**24, 2**24 + 1]), [0, 1], "too large for float32"),
+        (np.float32([2**24, 2**24 + 1]), [0, 1], "too large for their floating"),
     ],
 )
 def test_ids_that_could_split_or_merge_persons_are_refused(first, second, cause):
@@ -400,5 +400,5 @@ def test_ids_that_could_split_or_merge_persons_are_refused(first, second, cause)
 def test_an_archive_gets_the_same_checks_of_its_ids(tmp_path, ids):
     np.savez(path := tmp_path / "rows.npz", x=X, y=Y % 2, who=ids)
     config = DataConfig(name="npz", path=path, labels=["0", "1"], person_column="who", clients=2)
-    with pytest.raises(DataError, match=r"one person|is missing"):
+    with pytest.raises(DataError, match=r"may or may not be|is missing"):
         load(config, 0, unit="person")

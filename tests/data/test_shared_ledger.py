@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import fedstas_dp
 from fedstas_dp.data.load import load
@@ -243,3 +244,34 @@ def test_a_fold_cannot_publish_what_an_earlier_fold_protected(shared, tmp_path, 
     fold(0, "again.csv")
     with pytest.raises(LedgerError, match=f"holds {cause} that an earlier run"):
         fold(1, "second.csv")
+
+
+@pytest.mark.parametrize("source", ["table", "npz", "mnist", "images", "tensors"])
+def test_folds_of_any_source_cannot_share_a_ledger(tmp_path, source):
+    x = np.random.default_rng(0).integers(256, size=(80, 28, 28), dtype=np.uint8)
+    y, budget = np.arange(80) // 2 % 2, {"ledger": tmp_path / "total.jsonl", "total_epsilon": 9}
+
+    def fold(k):
+        own, held = np.arange(k, 80, 2), np.arange(1 - k, 80, 2)
+        data = {"name": source, "path": tmp_path / f"{k}.npz", "clients": 2}
+        np.savez(data["path"], x=x[own], y=y[own], x_test=x[held], y_test=y[held])
+        if source == "table":  # The test file lacks the column that the run drops.
+            data |= {"path": tmp_path / f"{k}.csv", "test_path": tmp_path / f"test{k}.csv"}
+            data |= {"label_column": "y", "labels": "0,1", "drop_columns": "note"}
+            data["path"].write_text("x,y,note\n" + "".join(f"{r},{y[r]},n\n" for r in own))
+            data["test_path"].write_text("x,y\n" + "".join(f"{r},{y[r]}\n" for r in held))
+        for row in range(80) if source == "images" else ():
+            data["path"] = tmp_path / str(k)
+            folder = data["path"] / ("train" if row in own else "test") / str(y[row])
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(x[row]).save(folder / f"{row}.{('png', 'bmp')[k]}")
+        if source == "tensors":
+            clients = from_clients([(x[own] / 255, y[own])], (x[held] / 255, y[held]))
+            return open_shared(fedstas_dp.load_config({"budget": budget}), clients)
+        config = fedstas_dp.load_config({"data": data, "budget": budget})
+        return open_shared(config, load_for(config))
+
+    fold(0).charge([0], RELEASE)
+    fold(0)
+    with pytest.raises(LedgerError, match="holds rows that an earlier run"):
+        fold(1)
