@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import tomli_w
 
-from fedstas_dp.config.data import BENCHMARK_RECORDS
 from fedstas_dp.config.files import load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.load import load
@@ -50,7 +49,7 @@ def run_local(config: Config, out: Path, **options: Any) -> Result:
     if "rounds" not in config.model_fields_set:
         defaults["rounds"] = LOCAL_ROUNDS
     # Simulated clients of a user's data are the unit only where the user has asked for them.
-    asked = config.unit != "client" or config.data.name in BENCHMARK_RECORDS
+    asked = config.unit != "client" or config.data.path is None
     if asked and config.data.clients is None and config.data.nominal_shape()[0] is not None:
         defaults["data.clients"] = LOCAL_SITES
     stated = config.person_sites if options.get("resume") else config.sites_per_person
