@@ -46,7 +46,8 @@ def attach_budget(
         optimizer: The optimizer that `make_private` returned.
         data_loader: The loader that `make_private` returned.
         budget: A budget, or a ledger to charge. Given the budget that the model already has, the
-            bridge carries on with the same ledger.
+            bridge carries on with the same ledger. A copy of a model that has been trained on
+            these records needs that ledger.
         client: Who pays, if the ledger has several clients.
         channel: The name under which steps are charged.
         gate: The gate to freeze at the first step, if the ledger has none yet. A `"plan"` admits
@@ -58,8 +59,10 @@ def attach_budget(
         batch_size: The batch size to expect if there are that many `records`.
         records_kept_apart: Your statement that no record's loss depends on the rest of its batch,
             in the collate function, the model or the loss, and that the loss ends in Opacus's
-            `loss_reduction`. It admits code that the bridge cannot follow, such as a
-            `collate_fn`. If the statement is wrong, so is epsilon.
+            `loss_reduction`. It also states that no untraced number or tensor comes from an
+            earlier batch, since the bridge cannot always tell those from the batch's own. It
+            admits code that the bridge cannot follow, such as a `collate_fn`. If the statement is
+            wrong, so is epsilon.
     """
     if gate not in (None, *get_args(GateKind)):
         raise ValueError(f"gate must be one of {get_args(GateKind)}, not {gate!r}")

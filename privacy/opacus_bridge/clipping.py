@@ -1,18 +1,20 @@
 """What Opacus clipped in one step, in each of its modes, and to what length."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping, DPPerLayerOptimizer
+from opacus.optimizers.optimizer import _mark_as_processed
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.gradients import UNEVEN
 from privacy.opacus_bridge.model import parameter_uses
-from privacy.opacus_bridge.tracing import untraced
+from privacy.opacus_bridge.tracing import Trace, check_sources, raw, untraced
 
 _GHOST_PASSES = WeakIdKeyDictionary()  # For each gradient tensor, the pass that made it.
 _SAMPLES = WeakIdKeyDictionary()  # For each `grad_sample`, its version after the backward pass.
@@ -103,10 +105,36 @@ def note_ghost_pass(loss: DPTensorFastGradientClipping) -> None:
         _GHOST_PASSES[p.grad] = _GhostPass(rows, clip, p.grad._version)
 
 
-def note_samples(optimizer: DPOptimizer) -> None:
-    """Mark the per-record gradients that a backward pass has just left."""
+def note_samples(optimizer: DPOptimizer, trace: Trace) -> None:
+    """Trace the per-record gradients and their sum, which have no noise, and mark the former."""
+    _replace_raw(optimizer, lambda each: raw(each, trace))
     for rows in _samples(optimizer):
         _SAMPLES.setdefault(rows, rows._version)
+
+
+def untrace_samples(optimizer: DPOptimizer) -> None:
+    """Hand them back to Opacus for its step."""
+    for rows in _samples(optimizer):
+        check_sources(rows)
+    _replace_raw(optimizer, untraced)
+
+
+def _replace_raw(optimizer: DPOptimizer, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def changed(old: torch.Tensor) -> torch.Tensor:
+        new = change(old)
+        if hasattr(old, "_processed"):
+            _mark_as_processed(new)
+        return new
+
+    for p in optimizer.params:
+        for name in vars(p).keys() & {"grad_sample", "summed_grad"}:
+            vars(p)[name] = tree_map_only(torch.Tensor, changed, vars(p)[name])
+
+
+def passes_held(optimizer: DPOptimizer) -> int:
+    """How many backward passes have left per-record gradients that no step has used."""
+    unused = sum(not hasattr(rows, "_processed") for rows in _samples(optimizer))
+    return unused // max(len(optimizer.params), 1)
 
 
 def samples_unchanged(optimizer: DPOptimizer) -> bool:

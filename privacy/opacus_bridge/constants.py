@@ -1,48 +1,68 @@
 """The numbers and untraced tensors that meet a batch on the way to its loss.
 
 They carry no trace, so they are judged by their values. One may not differ from row to row, and
-once the loop has read private values, it may not differ from step to step.
+once the loop has read private values, it may not differ from step to step. The weights of
+any model but the budgeted one may never do so, since they may have been trained on the records.
 """
 
 import math
+import sys
+import traceback
+import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows
+from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows, nodes_from
 
-T = TypeVar("T", float, Tensor)
+T = TypeVar("T", float, Tensor, nn.Module)
 
 _DECLARED: deque[Hashable] = deque(maxlen=256)
+_PUBLIC = WeakIdKeyDictionary()  # The layers and parameters that have been declared for good.
+_CALL = nn.Module._call_impl.__code__
+LOOPS: "weakref.WeakSet[Constants]" = weakref.WeakSet()
 _DECLARE = "If it follows only the step, chance or public data, wrap it in declare_public"
+_NORMS = "native_batch_norm", "cudnn_batch_norm"  # Instance norm repeats its vectors per record.
 BY_POSITION = Mixed(
     "a tensor that is not from the batch differs from row to row, so a record's place would decide "
     "what it gets. Return it from the data set, or draw it with torch.rand_like or the like"
 )
 FROM_DATA = Mixed(
     "it uses a tensor of the data set itself, and so all of its records. Take them only from the "
-    "batch, and constants from public data"
+    "batch, and constants from public data",
+    foreign=True,
+)
+_OTHER_WEIGHTS = Mixed(
+    "it uses weights outside the private model that are new since the first step, and may have "
+    "been trained on the records. If their module learns only from public data and the noised "
+    "weights, as an EMA or a GAN's generator does, call declare_public(module) once",
+    foreign=True,
 )
 
 
 def declare_public(value: T) -> T:
-    """State that a number or tensor does not depend on private records, and return it.
+    """State that a number, tensor or module does not depend on private records, and return it.
 
     A loop needs this for a value that changes during training, such as an annealed weight. If the
     statement is wrong, so is epsilon.
 
     Args:
-        value: The value just as it meets the batch: `declare_public(1 - beta) * loss`.
+        value: The value just as it meets the batch: `declare_public(1 - beta) * loss`. For a
+            module, the statement lasts, and covers all that it uses apart from the batch.
     """
-    _DECLARED.append(fingerprint(value))
+    if isinstance(value, nn.Module):
+        _PUBLIC.update(dict.fromkeys((*value.modules(), *value.parameters())))
+    else:
+        _DECLARED.append(fingerprint(value))
     return value
 
 
-@dataclass
+@dataclass(eq=False)
 class Constants:
     """The constants that one model's loop has used, and whether it may bring new ones."""
 
@@ -54,6 +74,30 @@ class Constants:
     brought: bool = False  # The same for the current batch.
     size_to_come: bool = False  # Whether a constant may have been taken for its size.
     data: dict[Any, list[range]] = field(default_factory=dict)  # The records' bytes, by storage.
+    model: Callable[[], nn.Module | None] = lambda: None  # A weak reference.
+    weights: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)  # Their storages.
+    clips: set[float] = field(default_factory=set)  # Those that steps have used.
+    begun: set[Any] = field(default_factory=set)  # The traces that were trained on, with no step.
+    widths: set[Hashable] = field(default_factory=set)  # The first two shapes of a batch's rows.
+
+    def __post_init__(self) -> None:
+        LOOPS.add(self)
+
+    def inherit(self, earlier: "Constants") -> None:
+        """What the loop has read or done, it still knows."""
+        for name in "read", "trained", "seen", "clips", "begun", "widths":
+            setattr(self, name, getattr(self, name) | getattr(earlier, name))
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """The model's own weights change with the noised steps, and no batch may write to them."""
+        tensor = getattr(tensor, "orig_weight", tensor)
+        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self.weights
+
+    def is_training(self, value: Any) -> bool:
+        """Whether this is a result of the model in training mode, which a backward pass can use."""
+        if not (getattr(value, "grad_fn", None) and getattr(self.model(), "training", False)):
+            return False
+        return any(map(self.is_weight, _weights_in(value)))
 
     def note_data(self, tensors: list[Tensor]) -> None:
         self.data = {}
@@ -69,20 +113,42 @@ class Constants:
         own = _extent(value)
         return any(max(own.start, each.start) < min(own.stop, each.stop) for each in held)
 
-    def admit(self, use: str, layout: Layout, value: Any, *, counted: bool) -> Layout:
-        """The layout of a result that used this value, in a loop that may know the batch's size."""
-        key = use, fingerprint(value)
+    def admit(
+        self, use: str, layout: Layout, value: Any, *, counted: bool, opened: bool = False
+    ) -> Layout:
+        """The layout of a result that used this value, in a loop that may know the batch's size.
+
+        If the batch has been `opened`, the caller has vouched that a new value is from that batch.
+        """
+        weights = False
+        if isinstance(value, Tensor):
+            if self.is_weight(value):
+                return layout
+            leaves = _weights_in(value)
+            others = [each for each in leaves if not (self.is_weight(each) or each in _PUBLIC)]
+            if leaves and not others:
+                return layout
+            weights = any(isinstance(each, nn.Parameter) for each in others)
+        if (opened and self.trained and not weights) or (_PUBLIC and _in_public_module()):
+            return layout
+        key = (
+            use,
+            fingerprint(value.unique() if use in _NORMS and torch.is_tensor(value) else value),
+        )
         if key in self.seen or key[-1] in _DECLARED:
             return layout
+        if weights and self.trained:
+            return _OTHER_WEIGHTS
         if self.read and self.trained:
             return Mixed(
                 f"`{use}` takes a number or tensor that is new since the loop read values of "
-                f"private records, and may have been computed from them. {_DECLARE}"
+                f"private records, and may have been computed from them. {_DECLARE}",
+                foreign=True,
             )
         if counted and self.changing:
             return Mixed(f"`{use}` takes a value that follows the size of the batch. {_DECLARE}")
         self.seen.add(key)
-        self.brought |= counted
+        self.brought |= counted and not weights
         return layout
 
     def by_size(
@@ -122,6 +188,20 @@ class Constants:
     def note_loss(self) -> None:
         self.trained, self.changing, self.brought = True, self.brought, False
         self.size_to_come = False
+
+
+def _weights_in(tensor: Tensor) -> list[Tensor]:
+    """The trainable tensors that this one is, is a view of, or passes its gradient to."""
+    if tensor.grad_fn is not None:
+        return [node.variable for node in nodes_from(tensor.grad_fn) if hasattr(node, "variable")]
+    whole = tensor if tensor._base is None else tensor._base
+    return [whole] if isinstance(whole, nn.Parameter) or whole.requires_grad else []
+
+
+def _in_public_module() -> bool:
+    """Its weights may meet the batch as copies, as under autocast."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(f.f_locals["self"] in _PUBLIC for f in frames if f.f_code is _CALL)
 
 
 def _extent(tensor: Tensor) -> range:

@@ -74,6 +74,7 @@ class WatchedSampler(UniformWithReplacementSampler):
     vouched: bool
     public_count: int | None = None
     on_delivery: Callable[[], None]
+    held: Callable[[], int]  # How many backward passes have gradients that await the next one's.
     _waiting: list[Batch]
     _epoch: _Epoch | None = None  # The pass whose iterator is asking for draws just now.
     _stepped = False
@@ -144,12 +145,28 @@ class WatchedSampler(UniformWithReplacementSampler):
         full = whole and self.sample_rate >= 1 and bool(self.public_count) and not self.vouched
         size = min(max(2, drawn + (full and self.constants.changing)), most)
         rows += [rows[-1] if rows else streams.below(0, self.num_samples)] * int(size - drawn)
-        return Trace(len(rows), drawn, self.constants, full and drawn != self.public_count)
+        telling = full and drawn != self.public_count
+        return Trace(len(rows), drawn, self.constants, telling, self.vouched)
 
     @property
     def current(self) -> Trace | None:
         """The trace of the latest batch, until its loss has been checked."""
         return next((b.trace for b in self._waiting[-1:] if not b.trace.checked), None)
+
+    def check_begun(self, held: int) -> None:
+        """Refuse a loop that has trained on a batch, or seen its loss, and then left out the step.
+
+        Whether it does so can follow the records, even if the batch is the only one of its pass.
+        """
+        begun = self.constants.begun
+        passes = sum(bool(trace.checked) for trace in begun)
+        if passes > held or any(trace.escape and not trace.checked for trace in begun):
+            begun.clear()
+            raise UnaccountableLoop(
+                "a batch was trained on and never stepped on, which may follow its values. Step on "
+                "every batch, even if its loss is not finite: such records contribute zero. Run "
+                "any forward pass that is not for a step under torch.no_grad()"
+            )
 
     def take(self, rows: Sequence[int]) -> list[Batch]:
         """The latest batches, which must have so many rows. No other step can use them.
@@ -165,6 +182,9 @@ class WatchedSampler(UniformWithReplacementSampler):
             )
         passed_over, taken = waiting[: -len(rows)], waiting[-len(rows) :]
         taken.sort(key=lambda batch: batch.trace.checked)  # The order of their gradients.
+        self.constants.begun -= {batch.trace for batch in taken}
+        self.check_begun(0)
+        self.constants.begun.clear()
         self.pass_over(passed_over)
         chose, self._chose = self._chose, False
         if chose or any(b.epoch.skipped for b in taken):
@@ -243,6 +263,8 @@ class _Deliveries:
 
     def __next__(self) -> Any:
         sampler, epoch = self._sampler, self._epoch
+        if sampler.constants.begun:
+            sampler.check_begun(sampler.held())
         try:
             batch = self._drawing(self._batches.__next__)
         except StopIteration:

@@ -6,7 +6,9 @@ those methods, except `make_private`, which runs before it and so is wrapped on 
 do nothing to a model or a data set that has no budget.
 """
 
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -40,9 +42,11 @@ from torch.utils.hooks import BackwardHook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
+from privacy.ledger import Ledger
 from privacy.opacus_bridge import (
     backward_code,
     clipping,
+    copies,
     draws,
     gradients,
     holdings,
@@ -51,7 +55,7 @@ from privacy.opacus_bridge import (
     saving,
     tracing,
 )
-from privacy.opacus_bridge.constants import is_declared
+from privacy.opacus_bridge.constants import LOOPS, Constants, is_declared
 from privacy.opacus_bridge.meter import Meter, Payer, add_secret_noise, drop_gradients
 from privacy.opacus_bridge.operations import Drawn, Rows
 
@@ -65,6 +69,7 @@ class _Followed:
 
 
 _FOLLOWED = WeakIdKeyDictionary()
+_LATEST: "weakref.WeakKeyDictionary[Ledger, dict[int, Constants]]" = weakref.WeakKeyDictionary()
 _IN_GHOST_PASS: set[Meter] = set()  # These meters' losses were checked before their reduction.
 _UNPAID = (
     "this model has a budget, and this step was not charged to it. Step the optimizer that "
@@ -100,33 +105,52 @@ def follow(
     sampler = draws.WatchedSampler.of(loader, vouched=payer.vouched)
     holdings.claim(payer.ledger, payer.client, loader.dataset)
     meter = Meter(optimizer, sampler, payer)
+    module: Any = meter.model()
+    if any(map(tracing.is_private, module.parameters())):
+        raise UnaccountableLoop("this model has learned from private batches with no noise")
+    earlier, run = _earlier_meter(optimizer), copies.Run.of(module, loader.dataset)
+    latest = _LATEST.setdefault(payer.ledger, {})
+    if earlier:
+        sampler.constants.inherit(earlier.sampler.constants)
+    elif run.continues_another():
+        if payer.bare:
+            raise UnaccountableLoop(
+                "these records have been trained on under another budget, and this model's weights "
+                "were copied or loaded, so they may hold that run's spend. Attach one and the "
+                "same Ledger(budget) in every round. To keep a separate account, pass a new Ledger"
+            )
+        sampler.constants.inherit(latest.get(payer.client, sampler.constants))
+    latest[payer.client] = sampler.constants
     if payer.size and hasattr(loader, "sample_rate"):
         loader.sample_rate = meter.sampler.sample_rate
     opacus_pre_step = unmetered or optimizer.pre_step
     _install()
     if checks := sys.modules.get("transformers.utils.import_utils"):
         _skip_shortcuts(checks)
-    module: Any = meter.model()
     tracing.MODELS.add(module)
-    if earlier := _earlier_meter(optimizer):  # What the loop has read, it still knows.
-        meter.sampler.constants.read |= earlier.sampler.constants.read
-        meter.sampler.constants.trained |= earlier.sampler.constants.trained
-        meter.sampler.constants.seen |= earlier.sampler.constants.seen
-    sampler.on_delivery = partial(_deliver, meter)
+    sampler.on_delivery, sampler.held = partial(_deliver, meter), meter.passes_held
     for part in (*module.parameters(), *module.modules(), meter.wrapper()):
         _FOLLOWED[part] = _Followed(meter)
 
+    trace: Any = None  # Of the last batch in the sum.
+
     def pre_step(closure: Any = None) -> Any:
+        nonlocal trace
         random_rows.close()
         with _dropped_on_error(optimizer):
-            meter.note_batches(optimizer)
+            trace = meter.note_batches(optimizer)
         with meter.without_opacus_count(optimizer), torch._C._DisableAutocast():
-            return opacus_pre_step(closure)
+            if not (noised := opacus_pre_step(closure)):
+                clipping.note_samples(optimizer, trace)
+                tracing.trace_gradients(optimizer.params, trace)
+        return noised
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
         with _dropped_on_error(optimizer):
             meter.charge(optimizer)
         add_secret_noise(optimizer)
+        clipping.note_samples(optimizer, trace)
+        run.note_step()
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if not parameter.requires_grad:  # Opacus gives it no noise.
                 parameter.grad = None
@@ -169,6 +193,10 @@ def _install() -> None:
     _wrap(BatchSplittingSampler, "__iter__", draws.split)
     _wrap(BatchSplittingSampler, "__len__", draws.split_length)
     _wrap(torch.autograd, "backward", _backward)
+    _wrap(torch.autograd, "grad", _grad)
+    _wrap(torch.amp.GradScaler, "scale", _scale)
+    _wrap(torch.nn.Parameter, "__deepcopy__", copies.deep_copy)
+    _wrap(torch.nn.Module, "_load_from_state_dict", _load)
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
     _wrap(grad_sample_module, "ft_compute_per_sample_gradient", _rerun)
@@ -179,10 +207,12 @@ def _install() -> None:
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
     _wrap(BackwardHook, "__init__", _note_layer_hooks)
     _wrap(BackwardHook, "setup_input_hook", _trace_layer_inputs)
+    _wrap(BackwardHook, "setup_output_hook", _pair_with_input)
     _wrap(torch.distributions.Distribution, "__init__", _skip_validation)
     _wrap(ReduceLROnPlateau, "step", _plateau_step)
     register_module_buffer_registration_hook(_refuse_private_state)
     register_module_parameter_registration_hook(_refuse_private_state)
+    register_module_parameter_registration_hook(copies.note_new)
     register_optimizer_step_pre_hook(_refuse_unpaid_step)
     register_optimizer_step_post_hook(_use_up_payment)
 
@@ -204,9 +234,12 @@ def _skip_validation(distribution: Any, original: Callable[[], None]) -> None:
 def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
     original = getattr(owner, name)
 
+    first = next(iter(inspect.signature(original).parameters))
+
     @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(self, partial(original, self, *args, **kwargs))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        args = (kwargs.pop(first),) if first in kwargs and not args else args
+        return around(args[0], partial(original, *args, **kwargs))
 
     setattr(owner, name, method)
 
@@ -246,7 +279,11 @@ def _backward(losses: Any, original: "partial[None]") -> None:
     reached = {p for loss in losses if traced for p in model.parameter_uses(loss)}
     meters = {_FOLLOWED[p].meter if p in _FOLLOWED else None for p in reached}
     if (meter := next(filter(None, meters), None)) is None:
-        return original()
+        original()
+        if traced:  # Whatever learns from these gradients is then private.
+            leaves = [leaf for loss in losses for leaf in model.plain_leaves(loss)]
+            tracing.trace_gradients((*reached, *leaves), traced[0]._trace)
+        return _note_other_pass()
     optimizer = meter.optimizer()
     if optimizer is None or not model.is_wrapped(meter.model()):
         raise UnaccountableLoop("this batch is private, and Opacus has let go of the model")
@@ -273,9 +310,50 @@ def _backward(losses: Any, original: "partial[None]") -> None:
             original()
     for parameter in reached.difference(optimizer.params):  # These would never get noise.
         parameter.grad = None
-    clipping.note_samples(optimizer)
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in reached):
+        trace.note_read()
+    clipping.note_samples(optimizer, trace)
     tracing.trace_gradients((*reached, *leaves), trace)
     return None
+
+
+def _grad(outputs: Any, original: Callable[[], Any]) -> Any:
+    found = original()
+    if torch._C._current_graph_task_id() == -1:  # Opacus takes gradients within a backward pass.
+        for each in tree_leaves(outputs):
+            if isinstance(each, tracing.Traced):
+                return tracing.raw(found, each._trace)
+    return found
+
+
+def _note_other_pass() -> None:
+    """A backward pass that no step pays for may have had the records by a way with no trace."""
+    for constants in list(LOOPS):
+        constants.read = True
+
+
+def _scale(scaler: torch.amp.GradScaler, original: "partial[Any]") -> Any:
+    for each in tree_leaves((original.args[1:], original.keywords)) if scaler.is_enabled() else ():
+        loss = getattr(each, "loss_per_sample", each)
+        if isinstance(loss, tracing.Traced) and any(
+            p in _FOLLOWED for p in model.parameter_uses(loss)
+        ):
+            raise UnaccountableLoop(
+                "a GradScaler skips steps and sets its scale by the raw gradients, with no noise. "
+                "Pass enabled=False, and use torch.autocast with bfloat16, which needs no scaler"
+            )
+    return original()
+
+
+def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
+    given = dict(zip(("self", "state_dict", "prefix"), original.args, strict=False))
+    given |= original.keywords
+    state, prefix = given["state_dict"], given["prefix"]
+    names = [name for name in (*layer._parameters, *layer._buffers) if prefix + name in state]
+    for name in names:
+        _refuse_private_state(layer, name, state[prefix + name])
+    original()
+    copies.note_loaded(map(layer._parameters.get, names))
 
 
 def _weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
@@ -302,6 +380,8 @@ def _ghost_backward(loss: DPTensorFastGradientClipping, original: Callable[[], N
             parameter.grad = None
         if isinstance(loss.loss_per_sample, tracing.Traced):
             tracing.trace_gradients(loss.optimizer.params, loss.loss_per_sample._trace)
+            norms = loss.module.per_sample_gradient_norms
+            loss.module.per_sample_gradient_norms = tracing.raw(norms, loss.loss_per_sample._trace)
         return clipping.note_ghost_pass(loss)
 
 
@@ -337,15 +417,44 @@ def _rerun(layer: torch.nn.Module, original: "partial[Any]") -> Any:
 def _note_layer_hooks(hooks: Any, original: Callable[[], None]) -> None:
     original()
     if hooks.module in _FOLLOWED:
+        hooks.earlier_calls = len(vars(hooks.module).get("activations", ()))
         hooks.user_hooks = list(map(backward_code.reading_only, hooks.user_hooks))
         hooks.user_pre_hooks = list(map(backward_code.reading_only, hooks.user_pre_hooks))
+
+
+def _pair_with_input(hooks: Any, original: Callable[[], Any]) -> Any:
+    """Opacus gives a gradient the layer's last stored input, which may be another call's."""
+    if followed := _FOLLOWED.get(hooks.module):
+        stored = vars(hooks.module).get("activations", [])[hooks.earlier_calls :]
+        pair = partial(_bring_forward, followed.meter.wrapper, stored[-1:])
+        hooks.user_hooks = [pair, *hooks.user_hooks]
+    return original()
+
+
+def _bring_forward(wrapper: Callable[[], Any], own: list[Any], layer: Any, *_: Any) -> None:
+    stored = vars(layer).get("activations")
+    if stored and getattr(wrapper(), "hooks_enabled", False):
+        inputs = own.pop() if own else None  # The graph may outlive its need of them.
+        stored.sort(key=lambda each: each is inputs)
+        if stored[-1] is not inputs:
+            raise UnaccountableLoop(
+                f"the loss uses a call of {type(layer).__name__} whose input Opacus has not kept. "
+                "Call the model in training mode, once the batch has been delivered"
+            )
 
 
 def _trace_layer_inputs(hooks: Any, original: "partial[Any]") -> Any:
     """Opacus gives row i of a layer to record i, even if the input is the same for all records."""
     followed, layer = _FOLLOWED.get(hooks.module), hooks.module
     trains = followed and layer.training and torch.is_grad_enabled()
-    if not trains or followed.meter.payer.vouched or not (trace := followed.meter.sampler.current):
+    if not trains or not (trace := followed.meter.sampler.current):
+        return original()
+    if not random_rows.is_open() and any(
+        getattr(each, "_trace", None) is trace for each in original.args[1]
+    ):
+        # It ended with its iterator, as in `next(iter(loader))`. The backward graph holds `hooks`.
+        weakref.finalize(hooks, random_rows.RandomRows(trace).end)
+    if followed.meter.payer.vouched:
         return original()
     axis = tracing.batch_axis(layer, batch_first=followed.meter.batch_first)
 

@@ -20,8 +20,7 @@ from privacy.core.gates import Gate, GateKind, GaussianFilter, PlanGate, Planned
 from privacy.core.mechanisms import SubsampledGaussian
 from privacy.core.randomness import Streams
 from privacy.ledger import Ledger
-from privacy.opacus_bridge import tracing
-from privacy.opacus_bridge.clipping import check_sum, clipped_by, drop_padding, samples_unchanged
+from privacy.opacus_bridge import clipping, tracing
 from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.gradients import replaced
@@ -30,6 +29,10 @@ from privacy.opacus_bridge.order import check_order
 
 _OPTIMIZERS = DPOptimizer, DPPerLayerOptimizer, DPOptimizerFastGradientClipping
 _SCHEDULERS = _NoiseScheduler, _GradClipScheduler
+_BY_HAND = (
+    "max_grad_norm was changed by hand, and may follow the records' raw norms. If it follows only "
+    "the step or public data, use declare_public(value)"
+)
 _MOST_PLANNED = 10**7  # A longer plan is priced by Renyi divergence, and so gains nothing.
 
 
@@ -79,16 +82,26 @@ class Meter:
         self._summed: list[tuple[Batch, float]] = []  # The open sum's batches, and their clips.
         self._snapshot: Snapshot | None = None
         self._clips: list[float] = []  # Those of the last step.
+        self._made_with = list(map(float, _clips_of(optimizer, optimizer.max_grad_norm)))
+        self._declared = list(filter(is_declared, self._made_with))
         self._scheduled = False
         self._accountants: dict[IAccountant, Any] = {}  # Opacus's, each with its own `step`.
         self._find_accountants(optimizer)
-        sampler.constants.reduction = self.reduction
+        sampler.constants.reduction, sampler.constants.model = self.reduction, self.model
         if any(p.summed_grad is not None for p in optimizer.params):
             drop_gradients(optimizer)
 
     def take_snapshot(self) -> None:
         model = self.model()
         self._snapshot = None if model is None else Snapshot(model, untraced=self.payer.vouched)
+        weights = (p.untyped_storage() for p in (model.parameters() if model is not None else ()))
+        self.sampler.constants.weights = weakref.WeakSet(weights)
+
+    def passes_held(self) -> int:
+        """The backward passes whose gradients can still join those of another batch."""
+        optimizer = self.optimizer()
+        adds = getattr(self.wrapper(), "grad_accumulation_allowed", True)
+        return clipping.passes_held(optimizer) if optimizer and adds else 0
 
     def _check_snapshot(self) -> None:
         if self._snapshot is not None:
@@ -106,14 +119,15 @@ class Meter:
             else:
                 tracing.check_layers(model, loss, batch_first=self.batch_first)
 
-    def note_batches(self, optimizer: DPOptimizer) -> None:
-        """Match the gradients that are about to join the open sum to the batches they came from."""
+    def note_batches(self, optimizer: DPOptimizer) -> tracing.Trace:
+        """Match the gradients that are to join the open sum to their batches, and give the last."""
         self._check_snapshot()
         self._snapshot = None
         if all(p.summed_grad is None for p in optimizer.params):
             self._summed.clear()
-        edited = not self.payer.vouched and not samples_unchanged(optimizer)
-        clipped = clipped_by(optimizer)
+        edited = not self.payer.vouched and not clipping.samples_unchanged(optimizer)
+        clipping.untrace_samples(optimizer)
+        clipped = clipping.clipped_by(optimizer)
         batches = self.sampler.take(clipped.rows)
         if not all(batch.trace.checked for batch in batches):
             raise UnaccountableLoop(
@@ -125,23 +139,26 @@ class Meter:
                 f"grad_sample has changed since the backward pass. {tracing.VOUCH}"
             )
         self._check_clip(optimizer, clipped.clip)
-        drop_padding(optimizer, [batch.trace.drawn for batch in batches])
+        clipping.drop_padding(optimizer, [batch.trace.drawn for batch in batches])
         self._summed += [(batch, clipped.clip) for batch in batches]
+        return batches[-1].trace
 
     def _check_clip(self, optimizer: DPOptimizer, applied: float) -> None:
         """A clip that follows the raw norms shows them in the size of the noise or of the sum."""
-        clips = [optimizer.max_grad_norm, *getattr(optimizer, "max_grad_norms", ())]
-        if isinstance(optimizer, DPOptimizerFastGradientClipping):
-            clips.append(applied)
+        clips = _clips_of(optimizer, applied)
+        used = self.sampler.constants.clips  # Also by earlier optimizers of this model.
+        if used and not self._clips:
+            given = self._made_with[1:] or self._made_with  # The first may follow from the rest.
+            if not used.union(self._declared).issuperset(given):
+                raise UnaccountableLoop(_BY_HAND)
+            self._clips = self._made_with
         for place, (before, clip) in enumerate(zip(self._clips, clips, strict=False)):
             if before != float(clip) and not is_declared(clip):
                 self._scheduled = self._scheduled or _has_scheduler(optimizer, _GradClipScheduler)
                 if place or not self._scheduled:  # A scheduler sets only the first.
-                    raise UnaccountableLoop(
-                        "max_grad_norm was changed by hand, and may follow the records' raw norms. "
-                        "If it follows only the step or public data, use declare_public(value)"
-                    )
+                    raise UnaccountableLoop(_BY_HAND)
         self._clips = list(map(float, clips))
+        used.update(self._made_with, self._clips)
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
@@ -153,7 +170,7 @@ class Meter:
                 "this step ends in the middle of a draw, or holds part of one. That follows when "
                 "BatchMemoryManager made batches that were never stepped on: finish each pass"
             )
-        check_sum(optimizer, math.fsum(batch.trace.drawn * clip for batch, clip in summed))
+        clipping.check_sum(optimizer, math.fsum(batch.trace.drawn * clip for batch, clip in summed))
         clip = math.fsum(max(c for b, c in summed if b.draw is draw) for draw in pieces)
         rate = max(draw.rate for draw in pieces)
         if len(pieces) > 1 and rate < 1:
@@ -232,6 +249,13 @@ def drop_gradients(optimizer: DPOptimizer) -> None:
     optimizer.zero_grad(set_to_none=True)
 
 
+def _clips_of(optimizer: DPOptimizer, applied: float) -> list[Any]:
+    """The clip that sets the noise, and then any that are applied in its place."""
+    if isinstance(optimizer, DPOptimizerFastGradientClipping):
+        return [optimizer.max_grad_norm, applied]
+    return [optimizer.max_grad_norm, *getattr(optimizer, "max_grad_norms", ())]
+
+
 def _check_optimizer(optimizer: DPOptimizer, payer: Payer) -> None:
     if payer.size and vars(optimizer).get("_calibrated"):
         raise UnaccountableLoop(
@@ -245,6 +269,9 @@ def _check_optimizer(optimizer: DPOptimizer, payer: Payer) -> None:
             "in half precision, rounding lets one record move the sum by more than the clip. Keep "
             "the trainable parameters in float32, and use torch.autocast for speed"
         )
+    settings = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+    if any(map(tracing.is_private, filter(torch.is_tensor, settings))):
+        raise UnaccountableLoop("a learning rate or the like follows a batch, with no noise")
     if hasattr(optimizer, "_adjusted_noise_multiplier"):
         raise UnaccountableLoop("cannot account for adaptive clipping, which reads raw norms")
     if not (0 < optimizer.noise_multiplier < math.inf and 0 < optimizer.max_grad_norm < math.inf):

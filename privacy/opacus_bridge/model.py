@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge.operations import nodes_from
 from privacy.opacus_bridge.tracing import WRITTEN, Accumulator
 
 WRAPPER = getattr(gsm_base, "AbstractGradSampleHooks", gsm_base.AbstractGradSampleModule)
@@ -24,8 +25,6 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, *, untraced: bool) -> None:
         self._memory = [(each, each.data) for each in (*model.parameters(), *model.buffers())]
-        for weights in model.parameters():  # `weights.data` is then known for what it is.
-            weights.untyped_storage()._holds_weights = True  # type: ignore[attr-defined]
         self._values = [
             (layer, name, buffer, buffer.clone())
             for layer in model.modules()
@@ -93,16 +92,6 @@ def uses_batch_statistics(layer: Any) -> bool:
 def graph_of(loss: Tensor) -> Counter[Any]:
     """The nodes of this loss's backward pass, and how many others lead to each."""
     return nodes_from(loss.grad_fn)
-
-
-def nodes_from(first: Any) -> Counter[Any]:
-    uses, unseen = Counter[Any]([first]), [first]
-    while unseen:
-        for node, _ in getattr(unseen.pop(), "next_functions", ()):
-            uses[node] += 1
-            if uses[node] == 1:
-                unseen.append(node)
-    return uses
 
 
 def plain_leaves(loss: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ not listed also counts as reading values, since the shape of its result may foll
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,12 +38,28 @@ class Reduced(NamedTuple):
 
 
 class Mixed(NamedTuple):
-    """Anything else that depends on the records."""
+    """Anything else that depends on the records. If `foreign`, on some outside its own batch."""
 
     cause: str
+    foreign: bool = False
 
 
 Layout = Rows | Drawn | Reduced | Mixed
+
+
+def foreign_among(*layouts: Layout | None) -> Mixed | None:
+    return next((each for each in layouts if isinstance(each, Mixed) and each.foreign), None)
+
+
+def nodes_from(first: Any) -> Counter[Any]:
+    """The nodes of the backward pass that starts at this one, and how many others lead to each."""
+    uses, unseen = Counter[Any]([first]), [first]
+    while unseen:
+        for node, _ in getattr(unseen.pop(), "next_functions", ()):
+            uses[node] += 1
+            if uses[node] == 1:
+                unseen.append(node)
+    return uses
 
 
 def _names(text: str) -> frozenset[str]:
@@ -86,8 +103,8 @@ _KNOWN = _ELEMENTWISE.union(_RESHAPES, _LOSSES, _CLASS_LOSSES, _ALONG_DIM, _PROD
 # The attributes of a tensor, other than ATen's operations, that give metadata or a traced result.
 _METADATA = _names("""shape ndim ndimension nelement dim_order dtype device layout name names
     itemsize nbytes element_size requires_grad grad grad_fn grad_dtype _grad _base _backward_hooks
-    _is_view backward register_hook H T type new new_tensor as_subclass cpu cuda xpu bool byte char
-    short int long half bfloat16 float double cfloat cdouble""")
+    _is_view _fix_weakref backward register_hook H T type new new_tensor as_subclass cpu cuda xpu
+    bool byte char short int long half bfloat16 float double cfloat cdouble""")
 _ATEN = {re.split("::|[.]", name)[1] for name in torch._C._dispatch_get_all_op_names()}
 READING_ATTRIBUTES = frozenset(
     name for name in set(dir(Tensor)) - _ATEN - _METADATA if not name.startswith(("__", "is_"))

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.model import graph_of, nodes_from
+from privacy.opacus_bridge.model import graph_of
+from privacy.opacus_bridge.operations import nodes_from
 from privacy.opacus_bridge.tracing import untraced
 
 _MOVE = re.compile(r"(Flip|Roll|Sort|Topk|Gather|Scatter\w*|Index(Select|Put|Copy|Add)?)Backward\d")

@@ -24,13 +24,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import FROM_DATA
 from privacy.opacus_bridge.operations import READING_ATTRIBUTES, Drawn, Mixed, Rows
-from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
+from privacy.opacus_bridge.tracing import MET, Trace, Traced, joined, traced
 
 # The first kind reads at most the shape of a tensor that it is given.
 _FILLS = {torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like}
 _FILLS |= {Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_, Tensor.exponential_, Tensor.random_}
 _READS = {torch.normal, torch.bernoulli, torch.multinomial, Tensor.bernoulli, Tensor.multinomial}
 _READS |= {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class RandomRows(TorchFunctionMode):
@@ -59,8 +60,10 @@ class RandomRows(TorchFunctionMode):
             args, kwargs = tree_map_only(
                 trace.constants.is_data, lambda t: traced(t, trace, FROM_DATA), (args, kwargs)
             )
-        if trace is None or not (func in _FILLS or func in _READS):
+        if trace is None:
             return func(*args, **kwargs)
+        if not (func in _FILLS or func in _READS):
+            return _noting_operands(func(*args, **kwargs), args, kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if any(isinstance(each, Traced) for each in tensors):
             return func(*args, **kwargs)
@@ -90,6 +93,18 @@ def close() -> None:
 
 def is_open() -> bool:
     return any(isinstance(mode, RandomRows) for mode in _get_current_function_mode_stack())
+
+
+def _noting_operands(out: Any, args: Any, kwargs: Any) -> Any:
+    """What meets a weight before the weight meets the batch, as in `x @ (w * c)`, counts too."""
+    if type(out) is Tensor and out.grad_fn is not None:
+        node: Any = out.grad_fn
+        node.metadata.setdefault(MET, []).extend(
+            each
+            for each in tree_leaves((args, kwargs))
+            if isinstance(each, float) or (type(each) in _PLAIN and not each.requires_grad)
+        )
+    return out
 
 
 def _takes_data(trace: Trace, values: Any) -> bool:

@@ -7,6 +7,7 @@ records is harmless in a metric, so it is only noted here. It is refused if it r
 import copy
 import copyreg
 import itertools
+import math
 import re
 import sys
 import weakref
@@ -36,10 +37,12 @@ from privacy.opacus_bridge.operations import (
     Mixed,
     Reduced,
     Rows,
+    foreign_among,
     hides_values,
     is_alias,
     is_linear,
     layout_after,
+    nodes_from,
     readings,
     row_axes,
 )
@@ -47,7 +50,11 @@ from privacy.opacus_bridge.operations import (
 _CHECKS = itertools.count(1)
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
 RERUNS: list[nn.Module] = []  # The layer whose per-record gradients are being computed just now.
-VOUCH = "If you know that your code keeps records apart, pass records_kept_apart=True"
+MET = "privacy"  # Under this key, a node lists the untraced values that it has joined to weights.
+VOUCH = (
+    "If you know that no record's loss depends on its batch's other records, and that no untraced "
+    "value comes from an earlier batch, pass records_kept_apart=True"
+)
 WRITTEN = (
     "a private batch would be written into a buffer or parameter of the model, with no noise. Put "
     "the layer that keeps statistics in eval mode, or remove it"
@@ -61,8 +68,11 @@ _READ = Mixed(
     "write into another tensor or an unknown operation) before the loss was complete. Read them "
     "afterwards"
 )
-_OVERWRITTEN = Mixed(
-    "it uses memory that a batch was written into, as by `rows[i] = ...` or a running total"
+_OVERWRITTEN = Mixed("it uses memory that the batch was written into, as by `rows[i] = ...`")
+_ANOTHER = Mixed(
+    "it uses a tensor that was computed from another batch, such as a running mean or the weights "
+    "of a model that learns from the batches with no noise",
+    foreign=True,
 )
 
 
@@ -74,6 +84,8 @@ class Trace:
     drawn: int  # How many of those rows count. The rest are padding.
     constants: Constants
     telling: bool = False  # Whether a number that equals its size is unlikely to be a constant.
+    vouched: bool = False  # The caller's statement that their code keeps records apart.
+    opened: bool = False  # Whether the loop may hold untraced values of this batch.
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
     counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
@@ -83,9 +95,16 @@ class Trace:
     in_own_pass: bool = False  # Whether the backward pass that a step pays for is running.
     narrow: bool = False  # Whether anything has been computed from it in half precision.
 
-    def note_read(self, cause: Mixed = _READ) -> None:
+    def note_read(self, cause: Mixed = _READ, *, opens: bool = True) -> None:
         """Values have left the trace, and may come back in any number or tensor."""
-        self.escape, self.constants.read = self.escape or cause, True
+        self.escape = foreign_among(self.escape, cause) or self.escape or cause
+        self.constants.read, self.opened = True, self.opened or opens
+
+    def note_results(self, values: Iterable[Any]) -> None:
+        """These are on their way to being read. If they are from training, a step has to follow."""
+        begun = self.constants.begun
+        if not (self.checked or self in begun) and any(map(self.constants.is_training, values)):
+            begun.add(self)
 
     def start(self, batch: Any) -> Any:
         """The same batch, with its tensors traced."""
@@ -102,6 +121,10 @@ class Trace:
 
         if not all(map(has_rows, tree_leaves(batch))):
             self.escape = other
+        widths = self.constants.widths  # If they differ, masks and positions follow each batch's.
+        if len(widths) < 2:
+            widths.add(tuple(getattr(each, "shape", ())[1:] for each in tree_leaves(batch)))
+        self.opened = bool(self.escape) or len(widths) > 1
         return _with_tensors(marked, batch, {})
 
 
@@ -136,12 +159,19 @@ def _with_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int
     return result
 
 
+class _Write(NamedTuple):
+    """The batch that was last written into some memory, and the layout of what that now holds."""
+
+    trace: Trace
+    layout: Mixed
+
+
 class Traced(Tensor):
     """A tensor that was computed from a private batch."""
 
     _trace: Trace
     _made_as: Layout
-    _write: object  # The last write to its memory that `_made_as` takes into account.
+    _write: _Write | None  # The last write to its memory that `_made_as` takes into account.
     _is_gradient = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -154,10 +184,13 @@ class Traced(Tensor):
 
     @property
     def _layout(self) -> Layout:
-        return self._made_as if self._write is _last_write(self) else _OVERWRITTEN
+        if (write := _last_write(self)) is None or write is self._write:
+            return self._made_as
+        return foreign_among(self._made_as) or _written(self, self._trace)
 
     def _plain(self, *, escapes: bool = True) -> Tensor:
         if escapes and not isinstance(self._layout, Drawn):
+            self._trace.note_results([self])
             self._trace.note_read()
         with torch._C._DisableTorchDispatch():
             return self.detach()
@@ -211,7 +244,7 @@ class Accumulator(Tensor):
                 return each.as_subclass(Tensor)
             if each.requires_grad or (in_place and each is args[0]):
                 return each
-            return traced(each.detach(), each._trace, _OVERWRITTEN)
+            return traced(each.detach(), each._trace, _written(each, each._trace))
 
         with torch._C.DisableTorchFunctionSubclass():
             given, named = tree_map_only(Accumulator, stand_in, (args, kwargs or {}))
@@ -230,7 +263,7 @@ def is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4
 
 
-def _last_write(tensor: Tensor) -> object:
+def _last_write(tensor: Tensor) -> _Write | None:
     """The mark is on the storage, where every view of that memory finds it."""
     with torch._C.DisableTorchFunction():
         if not torch._C._has_storage(tensor):
@@ -238,13 +271,25 @@ def _last_write(tensor: Tensor) -> object:
         return getattr(tensor.untyped_storage(), "_private_write", None)
 
 
-def _note_write(tensor: Tensor, trace: Trace) -> None:
+def _written(tensor: Tensor, trace: Trace) -> Mixed:
+    """The layout, for this batch, of memory that it or another has been written into."""
+    write = _last_write(tensor)
+    return write.layout if write and write.trace is trace else _ANOTHER
+
+
+def _note_write(tensor: Tensor, trace: Trace, layout: Layout) -> None:
+    write = _Write(trace, foreign_among(layout) or _OVERWRITTEN)
     with torch._C.DisableTorchFunction():
         if torch._C._has_storage(tensor):
-            tensor.untyped_storage()._private_write = object()  # type: ignore[attr-defined]
+            tensor.untyped_storage()._private_write = write  # type: ignore[attr-defined]
         for each in tensor, tensor._base:
             if type(each) is Tensor:
                 each.__class__, each._trace = Accumulator, trace  # type: ignore[attr-defined]
+
+
+def note_copy(source: Tensor, made: Tensor) -> None:
+    if write := _last_write(source):
+        _note_write(made, *write)
 
 
 def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
@@ -254,15 +299,29 @@ def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
     ):
         return object.__setattr__(tensor, name, value)
     if isinstance(tensor, Traced):
-        same_batch = isinstance(value, Traced) and value._trace is tensor._trace
+        layout = _layout_for(value, tensor._trace)
         object.__setattr__(tensor, name, value)
-        traced(tensor, tensor._trace, value._layout if same_batch else _READ)
+        traced(tensor, tensor._trace, layout)
     else:
         _refuse_writes([tensor])
         value._trace.note_read()
         object.__setattr__(tensor, name, value)
-        _note_write(tensor, value._trace)
+        _note_write(tensor, value._trace, _layout_for(value, value._trace))
     return None
+
+
+def _layout_for(value: Tensor, trace: Trace) -> Layout:
+    if isinstance(value, Traced):
+        return value._layout if value._trace is trace else _ANOTHER
+    return _written(value, trace) if is_private(value) else _READ
+
+
+def check_sources(tensor: Tensor) -> None:
+    """Refuse a tensor that holds records from outside its batch, whatever the caller has stated."""
+    if isinstance(tensor, Traced) and (found := foreign_among(tensor._layout)):
+        raise UnaccountableLoop(
+            f"one record could change the gradients of the others: {found.cause}"
+        )
 
 
 def _caller(depth: int) -> tuple[str, int]:
@@ -279,6 +338,7 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
         raise UnaccountableLoop(
             "each backward pass needs a fresh batch. Do not repeat one, and add up its losses"
         )
+    check_sources(loss)
     if trace.records > 1 or isinstance(layout, Mixed):
         if isinstance(layout, Reduced) and layout.reduction != reduction:
             raise UnaccountableLoop(
@@ -295,6 +355,7 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
             )
     trace.constants.note_loss()
     trace.checked = next(_CHECKS)
+    trace.constants.begun.add(trace)
 
 
 def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
@@ -356,10 +417,22 @@ def untraced(tensor: Tensor) -> Tensor:
 
 
 def trace_gradients(parameters: Iterable[Tensor], trace: Trace) -> None:
-    """A gradient is private until it has noise, so it too may not be written into the model."""
+    """A gradient is private until it has noise, and so is whatever is updated from it."""
     for p in parameters:
-        if p.grad is not None and not p.grad.is_sparse:
-            p.grad = traced(p.grad, trace, _READ)
+        p.grad = raw(p.grad, trace)
+
+
+def raw(gradients: Any, trace: Trace) -> Any:
+    """These gradients, as results of that batch unless they are already traced."""
+
+    def each(gradient: Tensor) -> Any:
+        kept = isinstance(gradient, Traced) or gradient.is_sparse or gradient.requires_grad
+        return gradient if kept else traced(gradient, trace, _READ)
+
+    return tree_map_only(Tensor, each, gradients)
+
+
+_OPENING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class _Signature(NamedTuple):
@@ -438,26 +511,27 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     first = out[0] if isinstance(out, list | tuple) and out else out
     call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
+    floating = isinstance(first, Tensor) and first.is_floating_point()
+    if name == "detach" or outside or not (floating and torch.is_grad_enabled()):
+        trace.note_results(each for _, each in values)
     if outside or not hides_values(call):
+        opens = bool(outside or tags & _OPENING) or not isinstance(first, Tensor)
         for each in private:
-            each._trace.note_read(_read_by(name))
+            each._trace.note_read(_read_by(name), opens=opens)
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
     constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
+    mixed += [_written(v, trace) for _, v in constants if isinstance(v, Tensor) and is_private(v)]
+    given = [(k, v) for k, v in constants if isinstance(v, Tensor) or v != defaults[k]]
     layout: Layout
     if any(each._trace is not trace for each in private):
-        layout = Mixed("it uses a tensor that was computed from another batch")
-    elif mixed:
-        layout = mixed[0]
-    elif any(isinstance(each, Tensor) and is_private(each) for _, each in constants):
-        layout = _OVERWRITTEN
+        layout = _ANOTHER
     elif any(trace.constants.is_data(each) for _, each in constants):
         layout = FROM_DATA
-    elif trace.escape or not isinstance(first, Tensor):
-        layout = trace.escape or _READ
+    elif mixed or trace.escape or not isinstance(first, Tensor):
+        layout = foreign_among(*mixed, trace.escape) or (*mixed, trace.escape or _READ)[0]
     else:
         stale = {id(each) for _, each in inputs if each._trace is not trace}
         seen = [(key, each, Drawn(()) if id(each) in stale else was) for key, each, was in seen]
-        given = [(k, v) for k, v in constants if isinstance(v, Tensor) or v != defaults[k]]
         own = private or any(getattr(each, "requires_grad", False) for _, each in values)
         if trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
             layout = Rows(0) if own else Drawn(())
@@ -470,7 +544,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if own:
                 layout = min(found, key=lambda each: isinstance(each, Mixed), default=BY_POSITION)
             else:
-                layout = Drawn(tuple(each for each in found if isinstance(each, Rows)))
+                axes = tuple(each for each in found if isinstance(each, Rows))
+                layout = (not axes and foreign_among(*found)) or Drawn(axes)
+    if trace.vouched and isinstance(layout, Mixed) and not layout.foreign:
+        layout = _with_any(call, trace, layout, [value for _, value in given])
     if isinstance(first, Tensor) and is_narrow(first):
         trace.narrow = True
         layout = Mixed(NARROW_MEAN) if layout == Reduced("mean") else layout
@@ -481,7 +558,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for each in written:
         # Other views of that memory stay right only if each record has stayed in its place.
         if not isinstance(each, Traced) or isinstance(layout, Mixed) or each._layout != layout:
-            _note_write(each, trace)
+            _note_write(each, trace, layout)
     return out if outside else traced(out, trace, layout, is_gradient=bool(gradients))
 
 
@@ -523,25 +600,45 @@ def _with_constant(
     return _admitted(call, trace, layout, value, counted=counted)
 
 
-def _admitted(call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool) -> Layout:
+def _admitted(
+    call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool, sized: bool = False
+) -> Layout:
     """The layout of a result that takes a value which is the same for all of the batch's rows."""
-    if isinstance(value, Tensor):
-        if value.requires_grad or _is_weight(value):
-            return layout
-        if "running_mean" in call.args:  # Instance norm repeats its vectors for each record.
-            value = value.unique()
-    return trace.constants.admit(call.name, layout, value, counted=counted)
+    adds = call.name in ("add", "sub") and not isinstance(layout, Rows)  # As a penalty does.
+    if isinstance(value, Tensor) and value.grad_fn and not (adds and value.numel() == 1):
+        met = [
+            each
+            for node in nodes_from(value.grad_fn)
+            if node
+            for each in node.metadata.get(MET, ())
+        ]
+        layout = _with_any(call, trace, layout, met)
+    opened = sized or (trace.vouched and trace.opened)
+    return trace.constants.admit(call.name, layout, value, counted=counted, opened=opened)
+
+
+def _with_any(call: Call, trace: Trace, layout: Layout, values: list[Any]) -> Layout:
+    """The same for values whose rows cannot be matched with the records, if they have any."""
+    for value in values:
+        if isinstance(value, Tensor) and is_private(value):
+            layout = foreign_among(layout) or _written(value, trace)
+        else:
+            sized = _has_size(value, trace.records)
+            layout = _admitted(call, trace, layout, value, counted=False, sized=sized)
+    return layout
+
+
+def _has_size(value: Any, records: int) -> bool:
+    """Whether an untraced value may follow the batch's size, in code that cannot be followed."""
+    if isinstance(value, Tensor) and value.numel() != 1:
+        return records > 1 and any(size % records == 0 for size in value.shape)
+    size = abs(complex(value.detach() if isinstance(value, Tensor) else value))
+    times = max(size, 1 / size) / records if 0 < size < math.inf else 1
+    return records > 1 and math.isclose(times, round(times), rel_tol=1e-6)
 
 
 def _first_index(call: Call, source: Any) -> Any:
     return next(iter(call.args["indices"][source[2].axis :]), None)
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    """Weights change with the noised steps, and nothing else may write a batch into them."""
-    if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
-        return True
-    return torch._C._has_storage(tensor) and hasattr(tensor.untyped_storage(), "_holds_weights")
 
 
 def _refuse_writes(tensors: list[Tensor]) -> None:

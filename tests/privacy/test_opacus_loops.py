@@ -1,0 +1,312 @@
+"""Loops in which records could reach a later step by another model, a skipped step or a copy."""
+
+import copy
+import io
+
+import pytest
+import torch
+from opacus import PrivacyEngine
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from privacy import Budget, Ledger, UnaccountableLoop
+from privacy.opacus_bridge import attach_budget, declare_public
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+RECORDS, BUDGET = 13, Budget(epsilon=50, delta=1e-5)
+_SEEDED = torch.Generator().manual_seed(0)
+X, Y = torch.randn(RECORDS, 4, generator=_SEEDED), torch.arange(RECORDS) % 2
+BOTH = pytest.mark.parametrize("vouch", [False, True])
+
+
+class Loop:
+    """Each step takes all the records."""
+
+    def __init__(
+        self, net=None, *, data=None, budget=None, vouch=False, mode="hooks", clip=1.0, collate=None
+    ):
+        self.net, data = net or nn.Linear(4, 2), data or TensorDataset(X.clone(), Y.clone())
+        self.model, self.optimizer, *ghost, self.loader = PrivacyEngine(
+            accountant="rdp"
+        ).make_private(
+            module=self.net,
+            optimizer=torch.optim.SGD(self.net.parameters(), lr=0.1),
+            data_loader=DataLoader(data, batch_size=len(data), collate_fn=collate),
+            noise_multiplier=5.0,
+            max_grad_norm=clip,
+            grad_sample_mode=mode,
+        )
+        self.criterion = ghost[0] if ghost else F.cross_entropy
+        budget = Ledger(BUDGET) if budget is None else budget
+        self.ledger = attach_budget(
+            self.optimizer, self.loader, budget, gate="filter", records_kept_apart=vouch
+        )
+
+    def train(self, forward=None, after=lambda x, y: None, steps=2):
+        for _ in range(steps):
+            for x, y in self.loader:
+                self.optimizer.zero_grad()
+                self.criterion((forward or self.model)(x), y).backward()
+                self.optimizer.step()
+                after(x, y)
+        return self
+
+    def refuses(self, cause, *args, charges=1):
+        with pytest.raises(UnaccountableLoop, match=cause) as refusal:
+            self.train(*args)
+        assert self.ledger.charges == charges and "records_kept_apart" not in str(refusal.value)
+
+
+def learner(module):
+    """A plain step for this module, which is otherwise frozen."""
+    optimizer = torch.optim.Adam(module.requires_grad_(False).parameters())
+
+    def learn(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(module.requires_grad_(True)(x), y).backward()
+        optimizer.step()
+        module.requires_grad_(False)
+
+    return learn
+
+
+@BOTH
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_model_that_learns_from_the_batches_stays_out_of_the_loss(declared, vouch):
+    loop, local = Loop(vouch=vouch), nn.Linear(4, 2)
+    learn = learner(declare_public(local) if declared else local)
+    loop.refuses("another batch", lambda x: loop.model(x) + local(x), learn)
+
+
+def test_a_model_that_learns_from_the_batches_may_train_beside_the_private_one():
+    local = nn.Linear(4, 2)
+    loop = Loop().train(after=learner(local))
+    torch.save(local, io.BytesIO())
+    with pytest.raises(UnaccountableLoop, match="no noise"):
+        loop.net.load_state_dict(local.state_dict())
+    with pytest.raises(UnaccountableLoop, match="no noise"):
+        Loop(copy.deepcopy(local).requires_grad_(True))
+
+
+@BOTH
+@pytest.mark.parametrize("use", ["frozen", "detached", "autocast", "on noise"])
+def test_other_weights_may_change_only_if_declared_public(use, vouch):
+    loop, local = Loop(vouch=vouch), nn.Linear(4, 2)
+    learn = learner(local)
+
+    def forward(x):
+        local.requires_grad_(use == "detached")
+        with torch.autocast("cpu", enabled=use == "autocast"):
+            other = local(torch.randn(len(x), 4) if use == "on noise" else x)
+        return loop.model(x) + other.detach().float()
+
+    loop.train(forward, lambda x, y: x.sum().item())
+    loop.refuses("declare_public", forward, lambda *_: learn(X, Y), charges=3)
+    loop = Loop(vouch=vouch)
+    declare_public(local)
+    loop.train(forward, lambda *_: learn(X, Y))
+
+
+class Scaled(nn.Linear):
+    factor = 1.0
+
+    def forward(self, x):
+        return F.linear(x, self.weight * self.factor, self.bias)
+
+
+def test_a_value_that_meets_the_weights_first_is_a_constant_like_any_other():
+    loop = Loop(Scaled(4, 2)).train(after=lambda x, y: x.sum().item())
+    loop.refuses(
+        "new since", None, lambda x, y: setattr(loop.net, "factor", x.max().item()), charges=3
+    )
+
+
+def test_a_penalty_may_follow_changing_weights():
+    loop = Loop()
+
+    def criterion(out, y):
+        anchor = loop.net.weight.detach().clone()
+        return F.cross_entropy(out, y) + (loop.net.weight - anchor).square().sum()
+
+    loop.criterion = criterion
+    loop.train(after=lambda x, y: x.sum().item())
+
+
+CARRIED = {
+    "tensor": (lambda state, x: state.update(centre=x.mean(0)), "another batch"),
+    "memory": (lambda state, x: state["centre"].add_(x.mean(0)), "another batch"),
+    "number": (lambda state, x: state.update(centre=x.mean().item()), "new since"),
+    "data set": (lambda state, x: state.update(centre=state["data"][0]), "data set itself"),
+}
+UNFOLLOWED = {
+    "nothing": lambda x: x,
+    "by place": lambda x: x + 0 * torch.arange(len(x))[:, None],
+    "unknown": lambda x: torch.cdist(x, torch.eye(4)),
+}
+
+
+@pytest.mark.parametrize("before", UNFOLLOWED)
+@pytest.mark.parametrize("name", CARRIED)
+def test_the_callers_statement_does_not_cover_other_batches(name, before):
+    loop, (carry, cause) = Loop(vouch=True), CARRIED[name]
+    state = {"centre": torch.zeros(4), "data": loop.loader.dataset.tensors[0]}
+
+    def forward(x):
+        return loop.model(UNFOLLOWED[before](x) - state["centre"])
+
+    loop.refuses(cause, forward, lambda x, y: carry(state, x))
+
+
+def test_the_callers_statement_covers_what_the_batch_itself_brings():
+    widths = iter([1, 2, 3, 4])
+
+    def collate(rows):
+        x, y = default_collate(rows)
+        return x[:, None].repeat(1, next(widths), 1), y
+
+    def forward(x):
+        pooled = torch.zeros(len(x), 4)
+        for row in range(len(x)):
+            pooled[row] = (x[row] * torch.arange(x.shape[1])[:, None]).sum(0)
+        return loop.model(pooled)
+
+    loop = Loop(vouch=True, collate=collate)
+    loop.train(forward, lambda x, y: x.sum().item())
+
+
+def test_a_ghost_gradient_is_paired_with_the_input_of_its_own_call():
+    def summed(second):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 2, 1), nn.Flatten())
+        loop = Loop(net, mode="ghost").train(lambda x: (net(x), second and net(1 - x))[0], steps=1)
+        return loop.optimizer.params[0].summed_grad.tolist()
+
+    assert summed(True) == summed(False)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost", "ew"])
+@pytest.mark.parametrize("how", ["read", "backward"])
+@pytest.mark.parametrize("then", ["end of pass", "new pass", "make_private"])
+def test_the_only_step_of_a_pass_may_not_be_skipped(then, how, mode):
+    loop = Loop(mode=mode)
+    batches = iter(loop.loader) if then == "end of pass" else None
+    x, y = next(batches or iter(loop.loader))
+    loss = loop.criterion(loop.model(x), y)
+    loss.backward() if how == "backward" else bool(loss.detach().isfinite())
+    loop.optimizer.zero_grad()
+    if then == "make_private":
+        loop = Loop(loop.model.to_standard_module(), budget=loop.ledger, mode=mode)
+    with pytest.raises(UnaccountableLoop, match="never stepped on"):
+        next(batches or iter(loop.loader))
+
+
+def test_a_batch_is_watched_though_its_iterator_is_gone():
+    loop = Loop()
+    x, y = next(iter(loop.loader))
+    loss = F.cross_entropy(loop.model(x) - loop.loader.dataset.tensors[0].mean(), y)
+    with pytest.raises(UnaccountableLoop, match="data set itself"):
+        loss.backward()
+
+
+def test_a_forward_pass_with_no_step_leaves_no_mode_behind():
+    loop = Loop()
+    loop.model(next(iter(loop.loader))[0])
+    assert not torch._C._len_torch_function_stack()
+
+
+def test_a_learning_rate_may_not_be_a_result_of_the_batch():
+    loop = Loop()
+    loop.refuses(
+        "learning rate", None, lambda x, _: loop.optimizer.param_groups[0].update(lr=x.std())
+    )
+
+
+def test_a_constant_of_unfollowed_code_may_have_the_first_batchs_size():
+    data, table = Subset(TensorDataset(X.clone(), Y.clone()), range(4)), torch.eye(4)
+    loop = Loop(data=data, vouch=True)
+    steps = lambda x: loop.model(torch.cdist(x, table)), lambda x, y: x.sum().item()
+    loop.train(*steps, steps=1)
+    loop = Loop(loop.model.to_standard_module(), budget=loop.ledger, vouch=True)
+    loop.train(*steps, steps=1)
+
+
+def test_a_pass_that_is_not_for_training_may_read_its_losses():
+    loop = Loop()
+    for training in True, False:
+        with torch.set_grad_enabled(not training):
+            [loop.model.train(training)(x).sum().item() for x, _ in loop.loader]
+        loop.model.train()
+        loop.train(steps=1)
+
+
+@BOTH
+def test_a_grad_scaler_is_refused_before_any_charge(vouch):
+    loop, scaler = Loop(vouch=vouch), torch.amp.GradScaler("cpu", enabled=False)
+    loop.criterion = lambda out, y: scaler.scale(F.cross_entropy(out, y))
+    loop.train(steps=1)
+    scaler = torch.amp.GradScaler("cpu")
+    loop.refuses("GradScaler")
+
+
+RAW = {
+    "grad_sample": ("hooks", lambda loop: loop.net.bias.grad_sample),
+    "grad_samples": ("hooks", lambda loop: loop.optimizer.grad_samples[0]),
+    "summed_grad": ("hooks", lambda loop: loop.net.bias.summed_grad),
+    "ghost sum": ("ghost", lambda loop: loop.net.bias.summed_grad),
+    "norms": ("ghost", lambda loop: loop.model.per_sample_gradient_norms),
+}
+
+
+@pytest.mark.parametrize("as_number", [False, True])
+@pytest.mark.parametrize("name", RAW)
+def test_what_opacus_keeps_with_no_noise_cannot_steer_the_next_batch(name, as_number):
+    (mode, raw), scales = RAW[name], [1.0]
+    loop, read = Loop(mode=mode), float if as_number else torch.clone
+    steps = lambda x: loop.model(x * scales[-1]), lambda *_: scales.append(read(raw(loop).norm()))
+    loop.refuses("new since" if as_number else "another batch", *steps)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_new_clip_in_a_later_make_private_must_be_declared_public(copied):
+    def again(loop, clip):
+        net = loop.model.to_standard_module()
+        net = copy.deepcopy(net) if copied else net
+        return Loop(net, data=loop.loader.dataset, budget=loop.ledger, clip=clip)
+
+    loop = again(Loop().train(steps=1), declare_public(0.5625)).train(steps=1)
+    loop = again(loop, 1.0).train(steps=1)
+    again(loop, 0.8125).refuses("changed by hand", charges=3)
+
+
+@pytest.mark.parametrize("how", ["deep copy", "loaded"])
+@pytest.mark.parametrize("records", ["same", "subset", "same tensors", "list"])
+def test_a_new_budget_is_refused_for_a_copy_that_may_hold_an_earlier_spend(how, records):
+    data, shared = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
+    data = [(x.clone(), int(y)) for x, y in data] if records == "list" else data
+    first = Loop(copy.deepcopy(shared), data=Subset(data, range(8)), budget=BUDGET).train(steps=1)
+    for mean, trained in zip(shared.parameters(), first.net.parameters(), strict=True):
+        mean.data = (mean.data + trained.data) / 2
+    Loop(copy.deepcopy(shared), data=Subset(data, range(8, RECORDS)), budget=BUDGET)
+    local = copy.deepcopy(shared) if how == "deep copy" else nn.Linear(4, 2)
+    if how == "loaded":
+        local.load_state_dict(shared.state_dict())
+    data = Subset(data, [7, 8]) if records == "subset" else data
+    data = TensorDataset(*data.tensors) if records == "same tensors" else data
+    with pytest.raises(UnaccountableLoop, match="same Ledger"):
+        Loop(local, data=data, budget=BUDGET)
+    assert Loop(copy.deepcopy(shared), data=data, budget=first.ledger).train().ledger.charges == 3
+
+
+def test_each_model_of_a_search_states_its_own_run():
+    data, template = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
+
+    def pretrained():
+        net = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
+        net[0].load_state_dict(template.state_dict())
+        return net
+
+    makers = pretrained, lambda: copy.deepcopy(template), lambda: copy.deepcopy(nn.Linear(4, 2))
+    for clip, make in enumerate(2 * makers, 1):
+        assert Loop(make(), data=data, budget=BUDGET, clip=clip).train(steps=1).ledger.charges == 1
