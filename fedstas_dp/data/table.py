@@ -73,6 +73,12 @@ def read_table(
     own_clients = config.client_column is not None or bool(files)
     if config.client_names and not own_clients:
         raise DataError("data.client_names needs data.client_column, or one file for each client")
+    of_unit = {"person": config.person_column, "record": config.id_column}.get(unit)
+    if of_unit and column_key(of_unit) == column_key(config.client_column or ""):
+        raise DataError(
+            f"column {of_unit!r} names each {unit} and its client, and a report makes the clients' "
+            "names public. Leave data.client_column unset, or name the column of the sites"
+        )
     person_ids, row_ids = ids_in(whole, config.person_column), ids_in(whole, config.id_column)
     if person_ids or row_ids:
         identities = by_ids(person_ids, row_ids, unit)

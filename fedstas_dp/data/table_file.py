@@ -23,6 +23,7 @@ from fedstas_dp.config.data import DataConfig, TableFormat
 from fedstas_dp.config.table_paths import FEATHER, PARQUET, WORKBOOKS, suffix
 from fedstas_dp.data import log
 from fedstas_dp.data.identity import check_floats
+from fedstas_dp.data.spelling import TRUTHS
 from fedstas_dp.errors import DataError
 
 DELIMITERS = ("\t", ";", "|", ",")
@@ -121,8 +122,8 @@ class Origin:
 class QuoteCheck:
     """Tells a cell of several lines from rows that an unclosed quotation mark has swallowed.
 
-    A line could be a row if it has `width` fields, and if the one at `label` is a number or is
-    among `labels`. It takes `least` such lines to refuse a file.
+    A line could be a row if it has `width` fields, and if the one at `label` is a number, a date
+    or among `labels`. It takes `least` such lines to refuse a file.
     """
 
     origin: Origin
@@ -138,7 +139,7 @@ class QuoteCheck:
         keys, key = list(map(column_key, names)), column_key(form.label_column or "")
         known = form.labels or form.task == "regression" or form.label_threshold is not None
         label = keys.index(key) if known and key in keys else None
-        return cls(origin, len(names), label, set(map(column_key, form.labels)))
+        return cls(origin, len(names), label, {*map(column_key, form.labels), *TRUTHS})
 
     def refuse_swallowed(self, first: int, last: int, cells: list[str]) -> None:
         """Refuse the row on these lines if one of its cells could be several rows."""
@@ -166,7 +167,7 @@ class QuoteCheck:
             return len(fields) == self.width
         text = column_key(fields[self.label])
         plain = column_key(text.replace('"', ""))
-        number = re.fullmatch(r"\W*\d[\W\de]*", plain)
+        number = re.fullmatch(r"\W*\d[\W\detz]*", plain)
         return bool(number) or any(each in self.labels for each in (text, plain, f'{plain}"'))
 
 

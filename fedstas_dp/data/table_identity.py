@@ -97,17 +97,19 @@ def _mixed_hashes(text: pa.Array) -> np.ndarray:
     values = np.asarray(
         pc.if_else(pc.match_substring_regex(number, cells.NUMBER), number, "nan").cast(pa.float64())
     )
-    # A date is the same with or without a time of midnight, and with `T` or a space.
-    times = pc.utf8_rtrim(pc.replace_substring(text, "t", " "), " 0:.z")
-    text = pc.if_else(pc.match_substring_regex(text, cells.DATE), times, text)
     found = hashes(pc.utf8_normalize(text, "NFC").cast(pa.binary()).to_pylist())
+    dated = np.flatnonzero(np.asarray(pc.match_substring_regex(text, cells.DATE), bool))
+    days = np.array(list(map(cells.day, pc.utf8_upper(text.take(dated)).to_pylist())), np.float64)
+    found[dated[~np.isnan(days)]] = mix(days[~np.isnan(days)].view(np.uint64), "day")
     finite = np.isfinite(values)
     found[finite] = _number_hashes(values[finite])
     return found
 
 
 def _number_hashes(values: np.ndarray) -> np.ndarray:
-    """Hash seven digits, less any power of 1,000: `1.234`, `1,234` and `1234` are then alike."""
+    """Hash a float32, less any power of 1,000: `1.234`, `1,234` and `1234` are then alike."""
+    fits = (np.abs(values) > 1e-30) & (np.abs(values) < 1e30)
+    values = np.where(fits, (values * fits).astype(np.float32), values)
     powers = np.searchsorted(_THOUSANDS, np.abs(values), side="right") - 1
     digits = (values / _THOUSANDS[powers.clip(0)]).astype(np.float32) + np.float32(0)
     return digits.view(np.uint32).astype(np.uint64) + 1

@@ -143,6 +143,8 @@ def _public_data(settings: dict[str, Any]) -> str:
     keys = ["public_path", "test_path", "public_fraction", "validation_fraction"]
     if any(settings.get(f"data.{key}") for key in keys[2:]):
         keys += ["path", "seed", "person_column", "id_column", "exact_ids"]
+        if Path(settings["data.path"]).is_dir():  # Where files are clients, their names count too.
+            keys += ["client_column", "clients", "partition", "dirichlet_alpha", "size_skew"]
     elif settings.get("data.name") != "table":  # Its test set may be in there.
         keys.append("path")
     return json.dumps([settings.get(f"data.{key}") or None for key in keys])

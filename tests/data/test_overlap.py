@@ -326,3 +326,28 @@ def test_the_report_says_that_copies_of_public_rows_are_known():
     ROWS.to_csv("t.csv", index=False)
     data = load(DataConfig(**TABLE, path="t.csv", public_fraction=0.2), 0)
     assert "public copy" in " ".join(data.public.unprotected)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
+def test_a_copy_is_found_whatever_its_format_does_to_times_and_floats(zone):
+    noise = np.random.default_rng(0).normal(size=(300, 20)) / 1000
+    when = pd.date_range("2024-01-01", periods=300, freq="7777s", tz=zone)
+    rows = ROWS.assign(when=when, **{f"x{k}": noise[:, k] for k in range(20)})
+    rows.to_csv("t.csv", index=False)
+    rows[:100].astype({f"x{k}": "float32" for k in range(20)}).to_parquet("test.parquet")
+    with pytest.raises(DataError, match="100 of its rows are also among"):
+        load(DataConfig(**TABLE, path="t.csv", test_path="test.parquet"), 0)
+
+
+@pytest.mark.parametrize("label", [{"labels": "0,1"}, {"label_threshold": 0.5}])
+def test_an_open_quotation_mark_swallows_no_rows_that_are_true_or_false(label, tmp_path):
+    (tmp_path / "t.csv").write_text('x,y,note\n1,True,"dizzy\n2,False,\n3,True,scar 2"\n4,True,\n')
+    data = {"name": "table", "path": "t.csv", "label_column": "y", "drop_columns": ["note"]}
+    with pytest.raises(DataError, match="a quotation mark opens"):
+        load(DataConfig(**data, **label), 0)
+
+
+def test_a_tables_clients_may_not_be_named_by_their_persons():
+    named = {"person_column": "who", "client_column": "who", "client_names": ["a", "b"]}
+    with pytest.raises(DataError, match="names each person and its client"):
+        by_ids("table", ["a", "b"], **named)
