@@ -103,6 +103,8 @@ class Balances:
         priceable(mechanism)
         if mechanism.copies < (sites := self._scope.sites_per_person):
             raise LedgerError(f"a person can be at {sites} clients, so set `copies` to that")
+        if self._scope.unit == "client" and mechanism.kind == "geometric":
+            raise LedgerError("geometric noise hides one record of a count, and not a whole client")
         if self._scope.trust == "local" and getattr(mechanism, "shares", 1) > 1:
             raise LedgerError("this ledger is for local noise, so it admits no noise in shares")
 

@@ -63,7 +63,7 @@ class GatedLedger:
         self.terms = terms.model_copy(update={"own_budgets": {at: _plain(its) for at, its in own}})
         self._journal = None if path is None else Journal(Path(path), terms.format)
         self._total = None if total is None else self._as_total(total)
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._clear()
         self._in_step = False  # Whether memory holds all that has been read from or sent to disk.
         with self._current(writing=True):
@@ -249,6 +249,11 @@ class GatedLedger:
         """Hold the ledger, with whatever other processes have written applied."""
         with self._lock:
             journal = self._journal
+            if journal is None and writing and os.getpid() != self._process:
+                raise LedgerError(
+                    "this ledger is in the memory of another process, which would not see the "
+                    "charge. Give it a `path`"
+                )
             if journal is None or (not writing and self._in_step and journal.is_unchanged()):
                 yield
                 return

@@ -107,11 +107,16 @@ class _GaussianSum(_Priced, _Sampled):
             )
 
     def add_noise(self, sums: Any, streams: Streams | None = None) -> None:
-        """Noise, in place, one row for each client of sums that the caller has clipped."""
-        if sums.ndim != 2:
-            raise ValueError(f"sums must have one row a client, not the shape {sums.shape}")
+        """Noise, in place, sums that the caller has clipped.
+
+        They may have any shape, so do not reshape them: that can make a copy. With `streams`, the
+        first axis has an entry for each client.
+        """
         values = _numpy(sums)
-        (Streams(len(sums)) if streams is None else streams).add_normal(values, self.std)
+        rows = values.reshape(1 if streams is None else len(values), -1)
+        (Streams() if streams is None else streams).add_normal(rows, self.std)
+        if not np.may_share_memory(rows, values):
+            values[...] = rows.reshape(values.shape)
         if _is_tensor(sums):
             sums.detach().copy_(sums.new_tensor(values))
 
@@ -205,7 +210,7 @@ class _CountReport(_Pure):
 
 
 class Geometric(_CountReport):
-    """A count plus two-sided geometric noise. It hides one record, not the whole count.
+    """A count plus two-sided geometric noise. It hides one record or person, not the whole count.
 
     Proof. The noise z has chance proportional to exp(-epsilon * |z|). One record moves the count
     by 1, which moves |z| for any given report by 1, and so its chance by a factor exp(epsilon).

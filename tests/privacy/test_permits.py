@@ -187,3 +187,22 @@ def test_a_plan_has_no_filter_balance():
     ledger.freeze(PlanGate(releases=(Planned(mechanism=SUM),)))
     with pytest.raises(LedgerError, match="not a filter"):
         ledger.filter_balances()
+
+
+def test_a_count_with_geometric_noise_does_not_hide_a_client():
+    ledger = Ledger(Budget(epsilon=1, delta=1e-5), pure_epsilon=0.5, scope=Scope(unit="client"))
+    with pytest.raises(LedgerError, match="not a whole client"):
+        ledger.charge(0, Geometric(epsilon=0.5), "size")
+
+
+def test_a_ledger_in_memory_takes_no_charge_from_a_forked_process(monkeypatch):
+    ledger = Ledger(Budget(epsilon=1, delta=1e-5))
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(LedgerError, match="another process"):
+        ledger.charge(0, Gaussian(noise_multiplier=9))
+
+
+def test_a_sum_of_any_shape_and_layout_gets_its_noise():
+    sums = np.zeros((3, 4, 5)).transpose(2, 0, 1)
+    Gaussian(noise_multiplier=1).add_noise(sums)
+    assert len(np.unique(sums)) == sums.size
