@@ -75,6 +75,19 @@ def _large_and_frozen(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module.parameters() if not p.requires_grad and p.numel() >= _SHARED_VALUES]
 
 
+class _WithSlope(torch.autograd.Function):
+    """A loss whose gradient at the outputs is known."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, loss: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, backprop: Tensor) -> tuple[Tensor | None, ...]:
+        return backprop * ctx.slope, None, None
+
+
 class FlatModel:
     """A private float32 copy of a module, with its per-record loss.
 
@@ -268,6 +281,22 @@ class FlatModel:
             raise ModelError(f"it must return one value for each record, but returned {got}.")
         return loss.reshape(())
 
+    def loss_pass(self) -> AbstractContextManager[None]:
+        """Make one record's loss and its backward pass count as one call, which leaves no trace."""
+        return self._isolated_loss().record()
+
+    def _whole_loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """`record_loss`, with any backward code of the user's already run. vmap admits none."""
+        if not (outputs.requires_grad and torch.is_grad_enabled()):
+            return self.record_loss(outputs, target)
+        own = outputs.detach().requires_grad_()
+        with self.loss_pass():
+            loss = self.record_loss(own.clone(), target)
+            if not loss.requires_grad:
+                return loss
+            (slope,) = torch.autograd.grad(loss, own, materialize_grads=True)
+        return _WithSlope.apply(outputs, loss.detach(), slope)
+
     def fitting_targets(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Synthetic targets, rounded if the loss refuses them, as Poisson's likelihood does."""
         try:
@@ -332,7 +361,7 @@ class FlatModel:
         if is_stock_loss(self.loss):
             return self.loss(outputs, targets)
         if not public:
-            return by_record(self.record_loss, outputs, targets)
+            return by_record(self._whole_loss, outputs, targets)
         with forked():
             losses = by_record(partial(self.record_loss, public=True), outputs, targets)
         return losses if outputs.requires_grad else losses.detach()

@@ -60,6 +60,8 @@ class ReferenceBackend(Backend):
     def _gradient(self, record: Tensor, target: Tensor) -> tuple[float, Tensor]:
         model = self._model
         with torch.enable_grad(), model.private_state.record():
-            loss = model.record_loss(model.record_outputs(record.clone()), target.clone())
-            parts = torch.autograd.grad(loss, model.private_parameters, materialize_grads=True)
+            outputs = model.record_outputs(record.clone())
+            with model.loss_pass():
+                loss = model.record_loss(outputs, target.clone())
+                parts = torch.autograd.grad(loss, model.private_parameters, materialize_grads=True)
         return loss.item(), torch.cat([part.to_dense().flatten() for part in parts]).double()

@@ -50,6 +50,29 @@ def test_a_loss_starts_afresh_for_each_record(case_of, place, kind):
     assert torch.allclose(case.sums(backend, weights, range(9), [9], 1e3), alone, rtol=1e-4)
 
 
+@KINDS
+def test_a_losss_backward_pass_starts_afresh_for_each_record(case_of, kind):
+    class Scaled(torch.autograd.Function):
+        peak = 10.0
+
+        @staticmethod
+        def forward(ctx, outputs):
+            return outputs.clone()
+
+        @staticmethod
+        def backward(ctx, slope):
+            Scaled.peak = max(Scaled.peak, float(slope.abs().max()))
+            return slope * 10 / Scaled.peak
+
+    case = case_of(nn.Linear(6, 1), (6,), lambda out, y: (Scaled.apply(out)[:, 0] - y).square())
+    case.targets[5] = 1000
+    backend, weights = case.backend(kind), case.weights(None)
+    others = sum(case.sums(backend, weights, [row], [1], 1e3) for row in range(9) if row != 5)
+    both = case.sums(backend, weights, range(9), [9], 1e3)
+    assert torch.allclose(both, others + case.sums(backend, weights, [5], [1], 1e3), rtol=1e-4)
+    assert Scaled.peak == 10
+
+
 def test_the_public_loss_says_nothing_of_a_private_target():
     def loss(target):
         model = nn.Linear(2, 1, bias=False)
