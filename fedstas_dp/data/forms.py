@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedstas_dp.data.fields import parts_of
 from fedstas_dp.data.lazy import Columns, as_tensor, form, scanned
+from fedstas_dp.data.reads import EarlierReads
 from fedstas_dp.data.streams import listed
 from fedstas_dp.errors import DataError
 
@@ -83,19 +84,21 @@ def _lazily(given: dict[str, Any], owners: list[str], several: bool) -> Gathered
     public_ids: list[Any] = [()]
     if not any(sizes := list(map(len, sources.values()))):
         raise DataError(_ALL_EMPTY)
-    records, ids, faulty = scanned(sources)
+    earlier = EarlierReads([() if isinstance(s, Columns) else s for s in sources.values()])
+    if test is not None:  # First, so that a cache which it shares cannot hand it a private record.
+        if not len(test):
+            raise DataError("the test set is empty")
+        public, public_ids, public_faulty = scanned({_TEST: test}, None)
+    records, ids, faulty = scanned(sources, earlier)
     if any(part.shape == (0,) for part in (*parts_of(records.like[0]), records.like[1])):
         raise DataError("an input or the target is empty in every record, so its type is unknown")
     if faulty and records.in_memory and not records.like[1].dim():
         _check_labels(records.labels())
     _check_finite(faulty, len(records), "training")
     if test is not None:
-        if not len(test):
-            raise DataError("the test set is empty")
-        public, public_ids, faulty = scanned({_TEST: test}, private=False)
         if form(public.like, 1) != form(records.like, 1):
             raise DataError("the test set's records differ in form from the clients'")
-        _check_finite(faulty, len(public), "test")
+        _check_finite(public_faulty, len(public), "test")
         held = public, public
     found = zip((*owners, _TEST), ids + public_ids, strict=True)
     ids = [own or _ids(given.get(owner, ())) for owner, own in found]

@@ -153,18 +153,18 @@ class LazyRecords:
 
 
 def scanned(
-    sources: Mapping[str, Any], private: bool = True
+    sources: Mapping[str, Any], earlier: EarlierReads | None
 ) -> tuple[LazyRecords, list[list[Any]], int]:
     """Read each holder's records once, and check that they differ at most in length.
 
     Returns them, with each holder's person ids and the number of records that are not finite.
+    `earlier` knows the first state of private sources, and is None for public ones.
     """
     owners, sizes = list(sources), [len(source) for source in sources.values()]
     places = np.column_stack(
         [np.repeat(np.arange(len(sizes)), sizes), np.concatenate(list(map(np.arange, sizes)))]
     )
-    watched = [s if private and not isinstance(s, Columns) else () for s in sources.values()]
-    earlier, readers = EarlierReads(watched), list(map(_reader, sources.values()))
+    private, readers = earlier is not None, list(map(_reader, sources.values()))
     hashes, spans = np.empty((len(places), 2), np.uint64), []
     persons: list[list[Any]] = [[] for _ in sizes]
     for row, (holder, index) in enumerate(progress(places.tolist(), "Reading the records")):
@@ -173,7 +173,8 @@ def scanned(
             record = as_record(item)
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
-        earlier.note(holder, index)
+        if earlier:
+            earlier.note(holder, index)
         if reader := readers[holder]:
             reader.origins.append(reader.origin)
         if not row:
@@ -192,7 +193,7 @@ def scanned(
     ragged = frozenset(np.flatnonzero(np.ptp(table[:, :, 0], axis=0)).tolist())
     extremes = np.isin(np.arange(len(table)), [table.argmin(0), table.argmax(0)])
     records = LazyRecords(list(sources.values()), readers, places, hashes, like, ragged, extremes)
-    if private:
+    if earlier:
         for holder, (owner, reader) in enumerate(zip(owners, readers, strict=True)):
             if reader:
                 _check_repeatable(reader, holder, owner, max(2, _REREAD // len(owners)))

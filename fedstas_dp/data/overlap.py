@@ -74,6 +74,15 @@ def repeated_rows(rows: np.ndarray, files: np.ndarray) -> np.ndarray:
     return np.flatnonzero(values == (spread & (counts == surprise.argmax() + 2)).argmax())
 
 
+def evenly_copied(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The places of one row's copies, if most rows of a class, or of all, come equally often."""
+    order = np.argsort(classes, kind="stable")
+    for some in *np.split(order, np.flatnonzero(np.diff(classes[order])) + 1), order:
+        if len(some) > _FEW and (copies := some[repeated_rows(rows[some], some)]).size:
+            return np.asarray(copies)
+    return order[:0]
+
+
 def check_files_differ(
     rows: np.ndarray, files: np.ndarray, paths: Sequence[Path], stem: Callable[[Path], str] = str
 ) -> None:

@@ -26,8 +26,9 @@ OWN_SEED = (
     f"position, so that removing one record changes all later ones. {REMEDY}"
 )
 LEARNS = (
-    "depends on the records that were read before it, as with `ids.setdefault(name, len(ids))`, "
-    "so one record could change others. Take ids and scales from public constants"
+    "depends on the records that were read before it, as with `ids.setdefault(name, len(ids))` or "
+    "a cache that several Datasets share, so one record could change others. Take ids and scales "
+    "from public constants, and give each Dataset its own cache"
 )
 _SECOND_RECORD = (
     "it reads another index in its place, as in `return self[index + 1]`, so that the other record "
@@ -175,10 +176,9 @@ class EarlierReads:
         """A holder and an index whose item is not the same from the first state."""
         changed = self._first.changed()
         for holder, (parts, size) in enumerate(zip(self._parts, self._sizes, strict=True)):
-            if size and not changed.isdisjoint(own := set(map(id, parts))):
+            if size and not changed.isdisjoint(map(id, parts)):
                 spread = np.linspace(0, size - 1, _SPREAD, dtype=int).tolist()
                 self._suspects.update((holder, index) for index in spread)
-                changed -= own
         for place in sorted(self._suspects):
             last = Snapshot(parts := self._parts[place[0]])
             self._first.restore(parts)

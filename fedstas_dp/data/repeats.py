@@ -1,6 +1,7 @@
 """Refuses a record that the caller gives twice, by index or by the memory that its inputs share."""
 
 from collections.abc import Mapping, Sized
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,16 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
 from fedstas_dp.data.forms import is_several
-from fedstas_dp.data.identity import hashes
+from fedstas_dp.data.identity import hashes, mix
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
-from fedstas_dp.data.overlap import check_not_copied
+from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied
+from fedstas_dp.data.state import changeable
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows, identity
 
 _NOWHERE = np.zeros(0, np.uint64)
+_MANY = 20
 _COPIES = "If they are separate records that share an input, pass copies as tensors"
 
 
@@ -39,8 +42,40 @@ def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, h
     if isinstance(inputs, LazyRecords):
         reached = _reached([inputs, held[0]] if held else [inputs])
         _check_places(list(clients), [reached.get(k, own) for k, own in enumerate(places)], unit)
+        if unit != "person":
+            _check_items(list(clients), inputs, unit)
     if held:
         check_not_copied(_contents(inputs), _contents(held[0]), "the test set")
+
+
+def _check_items(owners: list[str], records: LazyRecords, unit: Unit) -> None:
+    """Refuse Datasets that give equal items more often than chance explains.
+
+    The scan reads every item with the same seeds, so a random transform hides no copy.
+    """
+    holders, targets = records.places[:, 0], records.hashes[:, 1]
+    rows = np.flatnonzero(np.array(list(map(bool, records.readers)))[holders])
+    contents = mix(records.hashes[:, 0], targets)
+    parts = np.split(rows, np.flatnonzero(np.diff(holders[rows])) + 1)
+    if len(parts) > 1 and (pair := copied_parts([contents[part] for part in parts])):
+        raise _given_again([owners[holders[parts[k][0]]] for k in sorted(pair)])
+    if unit == "record" and len(rows):
+        # These ignore their index. One that stores nothing only makes up random items.
+        for k in (holders[p[0]] for p in parts if len(p) >= _MANY and not np.ptp(contents[p])):
+            if any(length_hint(each) >= _MANY for each in changeable(records.sources[k])):
+                raise _given_again([owners[k]])
+        classes = np.unique(targets[rows], return_inverse=True)[1]
+        if copies := evenly_copied(contents[rows], classes).tolist():
+            raise _given_again([owners[k] for k in np.unique(holders[rows[copies]])[:2]])
+
+
+def _given_again(owners: list[str]) -> DataError:
+    return DataError(
+        f"a record is given more than once, at {' and '.join(owners)}, so its guarantee would not "
+        "hold. Give each row to one client, once. To oversample a class, weight its loss by a "
+        "public constant, never by private counts. To augment a record in several ways, use random "
+        f"transforms and training.views. {_COPIES}"
+    )
 
 
 def _contents(inputs: Any) -> np.ndarray:
@@ -79,13 +114,7 @@ def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> Non
     places, holders = places[order], np.repeat(np.arange(len(own)), list(map(len, own)))[order]
     again = (places[1:] == places[:-1]) & (unit == "record" or holders[1:] != holders[:-1])
     if unit != "person" and again.any():
-        named = " and ".join(owners[k] for k in np.unique(holders[again.argmax() :][:2]))
-        raise DataError(
-            f"a record is given more than once, at {named}, so its guarantee would not hold. Give "
-            f"each row to one client, once. To oversample a class, weight its loss by a public "
-            f"constant, never by private counts. To augment a record in several ways, use random "
-            f"transforms and training.views. {_COPIES}"
-        )
+        raise _given_again([owners[k] for k in np.unique(holders[again.argmax() :][:2])])
     if (shared := np.isin(places, public)).any():
         raise DataError(
             f"some records are both at {owners[holders[shared.argmax()]]} and in the test set, "

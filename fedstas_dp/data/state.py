@@ -239,7 +239,7 @@ def _outside(root: Any, own: dict[int, Any]) -> Iterator[Any]:
         return "-packages" in path and name.partition(".")[0] not in packages
 
     def is_library(value: Any) -> bool:
-        if isinstance(value, (*CONTAINERS, *_PLAIN)):
+        if isinstance(value, (*CONTAINERS, *_PLAIN)) or hasattr(type(value), "partial_fit"):
             return False
         if isinstance(value, CACHE):
             function = value.__wrapped__

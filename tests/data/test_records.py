@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.preprocessing import MinMaxScaler
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from fedstas_dp.config.data import DataConfig
@@ -159,6 +160,46 @@ def test_one_data_set_under_two_transforms_is_refused(form, tmp_path):
     assert repeats([ConcatDataset([plain, scaled])]) == 30
     from_clients([Subset(plain, range(20))], Subset(scaled, range(20, 30)))
     from_clients([plain, Stored(form, seed=1, root=tmp_path)])
+
+
+class Served(torch.utils.data.Dataset):
+    """Gives `serve(x, index)` for 40 random records that it does not show."""
+
+    def __init__(self, serve, seed=0, size=40):
+        x = np.random.default_rng(seed).normal(size=(40, 3))
+        self.read, self.size = partial(serve, x), size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, row):
+        return self.read(row) + torch.rand(3).numpy(), 0
+
+
+def test_a_dataset_may_not_serve_a_record_again_under_a_random_transform():
+    for clients in (
+        [Served(lambda x, row: x[row % 40], size=120)],
+        [Served(lambda x, _: x[torch.randint(40, ()).item()])],
+        [Served(lambda x, row: x[row]), Served(lambda x, row: x[row], size=39)],
+    ):
+        with pytest.raises(DataError, match="more than once"):
+            from_clients(clients)
+    from_clients([Served(lambda x, row: x[row], seed) for seed in range(2)])
+
+
+@pytest.mark.parametrize("other", ["client", "test set", "scaler"])
+def test_datasets_may_not_share_a_cache_or_fit_a_scaler(other):
+    cache, scaler = {}, MinMaxScaler()
+
+    def serve(x, row):
+        if other == "scaler":
+            return scaler.partial_fit(x[[row]]).transform(x[[row]])[0]
+        return cache.setdefault(row, x[row])
+
+    first, second = Served(serve), Served(serve, seed=1)
+    given = {"client": ([first, second],), "test set": ([first], second), "scaler": ([first],)}
+    with pytest.raises(DataError, match="read before it"):
+        from_clients(*given[other])
 
 
 def test_equal_labels_and_indices_do_not_make_data_sets_equal():
