@@ -46,8 +46,8 @@ def attach_budget(
         optimizer: The optimizer that `make_private` returned.
         data_loader: The loader that `make_private` returned.
         budget: A budget, or a ledger to charge. Given the budget that the model already has, the
-            bridge carries on with the same ledger. A copy of a model that has been trained on
-            these records needs that ledger.
+            bridge carries on with the same ledger. Any other model needs a ledger once this
+            process has trained on any of these records.
         client: Who pays, if the ledger has several clients.
         channel: The name under which steps are charged.
         gate: The gate to freeze at the first step, if the ledger has none yet. A `"plan"` admits
@@ -55,7 +55,8 @@ def attach_budget(
             default is a plan for a `Budget` with no Opacus scheduler, and otherwise a filter.
         records: A public count of the records, which need not be exact. With `batch_size`, it sets
             the sampling rate, the steps in a pass and the divisor. Without it, Opacus takes them
-            from the true count, which the weights can then reveal.
+            from the true count, which the weights can then reveal. Give it before anything reads
+            the loader's length, and import this package before `make_private`.
         batch_size: The batch size to expect if there are that many `records`.
         records_kept_apart: Your statement that no record's loss depends on the rest of its batch,
             in the collate function, the model or the loss, and that the loss ends in Opacus's
@@ -73,11 +74,11 @@ def attach_budget(
         size = records, batch_size
     earlier = following.payer_of(optimizer)
     if isinstance(budget, Ledger):
-        ledger, gate = budget, gate or "filter"
+        ledger, gate, bare = budget, gate or "filter", False
     elif earlier is None:
-        ledger = Ledger(budget)
+        ledger, bare = Ledger(budget), True
     elif dict(earlier.ledger.terms.budget) == {"epsilon": budget.epsilon, "delta": budget.delta}:
-        ledger, gate = earlier.ledger, gate or earlier.gate
+        ledger, gate, bare = earlier.ledger, gate or earlier.gate, earlier.bare
     else:
         raise UnaccountableLoop(
             f"this model already has a budget ({earlier.ledger.terms.budget}), and another would "
@@ -90,6 +91,6 @@ def attach_budget(
     position = int(ledger.positions([0 if client is None else client])[0])
     if earlier is not None and earlier.ledger is ledger and earlier.client == position:
         size = size or earlier.size
-    payer = Payer(ledger, position, channel, gate, records_kept_apart, ledger is not budget, size)
+    payer = Payer(ledger, position, channel, gate, records_kept_apart, bare, size)
     following.follow(optimizer, data_loader, payer)
     return ledger

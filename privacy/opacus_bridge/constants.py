@@ -10,7 +10,7 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -73,7 +73,8 @@ class Constants:
     changing: bool = False  # Whether the last batch to be trained on brought a new one.
     brought: bool = False  # The same for the current batch.
     size_to_come: bool = False  # Whether a constant may have been taken for its size.
-    data: dict[Any, list[range]] = field(default_factory=dict)  # The records' bytes, by storage.
+    # The records' bytes, by storage.
+    data: MutableMapping[Any, list[range]] = field(default_factory=weakref.WeakKeyDictionary)
     model: Callable[[], nn.Module | None] = lambda: None  # A weak reference.
     weights: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)  # Their storages.
     clips: set[float] = field(default_factory=set)  # Those that steps have used.
@@ -100,7 +101,7 @@ class Constants:
         return any(map(self.is_weight, _weights_in(value)))
 
     def note_data(self, tensors: list[Tensor]) -> None:
-        self.data = {}
+        self.data.clear()
         for tensor in filter(torch._C._has_storage, tensors):
             self.data.setdefault(tensor.untyped_storage(), []).append(_extent(tensor))
 

@@ -7,6 +7,7 @@ rows whose gradients are dropped.
 """
 
 import math
+import sys
 import warnings
 import weakref
 from bisect import bisect_left
@@ -264,6 +265,7 @@ class _Deliveries:
     def __next__(self) -> Any:
         sampler, epoch = self._sampler, self._epoch
         if sampler.constants.begun:
+            generators.reseed()
             sampler.check_begun(sampler.held())
         try:
             batch = self._drawing(self._batches.__next__)
@@ -285,22 +287,25 @@ class _Deliveries:
 
     def __del__(self) -> None:
         if self._random_rows is not None:
+            if self._random_rows.is_open():  # The loop has left a batch with no step.
+                generators.reseed()
             self._random_rows.end()
 
     def _drawing(self, action: Callable[[], T]) -> T:
         random_rows.close()
-        generators.reseed()
         self._sampler._epoch = self._epoch
         try:
             return action()
         finally:
             self._sampler._epoch = None
+            generators.reseed()
 
 
 def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     """The iterator that `start` makes for `loader`, watched if its sampler is."""
     sampler = _inner_sampler(loader)
     if _is_watched(sampler):
+        random_rows.close()  # These checks read records, which is no use of an earlier batch.
         _check_loader(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
         sampler.constants.note_data(holdings.record_tensors(loader.dataset))
         secretly = partial(_start_secretly, loader, start, sampler.vouched)
@@ -312,6 +317,14 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
                 watched.pass_over(watched._waiting)
                 watched._waiting = []  # The next batch may not be a Poisson draw.
     return start()
+
+
+def length(loader: DataLoader[Any], original: Callable[[], int]) -> int:
+    """`len(loader)`, which follows the true number of records until there is a public count."""
+    sampler, caller = _inner_sampler(loader), str(sys._getframe(2).f_globals.get("__name__"))
+    if not (caller.startswith("opacus.") or getattr(sampler, "public_count", None)):
+        holdings.note_length_read(sampler)
+    return original()
 
 
 def _is_watched(sampler: Any) -> bool:

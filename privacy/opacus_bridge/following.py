@@ -8,6 +8,7 @@ do nothing to a model or a data set that has no budget.
 
 import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -42,12 +43,11 @@ from torch.utils.hooks import BackwardHook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.ledger import Ledger
 from privacy.opacus_bridge import (
     backward_code,
     clipping,
-    copies,
     draws,
+    generators,
     gradients,
     holdings,
     model,
@@ -55,7 +55,7 @@ from privacy.opacus_bridge import (
     saving,
     tracing,
 )
-from privacy.opacus_bridge.constants import LOOPS, Constants, is_declared
+from privacy.opacus_bridge.constants import LOOPS, is_declared
 from privacy.opacus_bridge.meter import Meter, Payer, add_secret_noise, drop_gradients
 from privacy.opacus_bridge.operations import Drawn, Rows
 
@@ -69,7 +69,6 @@ class _Followed:
 
 
 _FOLLOWED = WeakIdKeyDictionary()
-_LATEST: "weakref.WeakKeyDictionary[Ledger, dict[int, Constants]]" = weakref.WeakKeyDictionary()
 _IN_GHOST_PASS: set[Meter] = set()  # These meters' losses were checked before their reduction.
 _UNPAID = (
     "this model has a budget, and this step was not charged to it. Step the optimizer that "
@@ -103,24 +102,24 @@ def follow(
     if "pre_step" in vars(optimizer) and not unmetered:
         raise UnaccountableLoop("this optimizer already has a budget, or a replaced pre_step")
     sampler = draws.WatchedSampler.of(loader, vouched=payer.vouched)
+    records = holdings.Records(loader.dataset)
+
+    def check_account() -> None:
+        if payer.bare and not payer.ledger.charges:
+            records.check_untrained()
+
+    if not inherited:
+        check_account()
     holdings.claim(payer.ledger, payer.client, loader.dataset)
     meter = Meter(optimizer, sampler, payer)
     module: Any = meter.model()
     if any(map(tracing.is_private, module.parameters())):
         raise UnaccountableLoop("this model has learned from private batches with no noise")
-    earlier, run = _earlier_meter(optimizer), copies.Run.of(module, loader.dataset)
-    latest = _LATEST.setdefault(payer.ledger, {})
-    if earlier:
+    if earlier := _earlier_meter(optimizer):
         sampler.constants.inherit(earlier.sampler.constants)
-    elif run.continues_another():
-        if payer.bare:
-            raise UnaccountableLoop(
-                "these records have been trained on under another budget, and this model's weights "
-                "were copied or loaded, so they may hold that run's spend. Attach one and the "
-                "same Ledger(budget) in every round. To keep a separate account, pass a new Ledger"
-            )
-        sampler.constants.inherit(latest.get(payer.client, sampler.constants))
-    latest[payer.client] = sampler.constants
+    loops = holdings.Account.of(payer.ledger).loops
+    sampler.constants.inherit(loops.get(payer.client, sampler.constants))
+    loops[payer.client] = sampler.constants
     if payer.size and hasattr(loader, "sample_rate"):
         loader.sample_rate = meter.sampler.sample_rate
     opacus_pre_step = unmetered or optimizer.pre_step
@@ -137,6 +136,7 @@ def follow(
     def pre_step(closure: Any = None) -> Any:
         nonlocal trace
         random_rows.close()
+        generators.reseed()
         with _dropped_on_error(optimizer):
             trace = meter.note_batches(optimizer)
         with meter.without_opacus_count(optimizer), torch._C._DisableAutocast():
@@ -147,10 +147,12 @@ def follow(
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
         with _dropped_on_error(optimizer):
+            check_account()
             meter.charge(optimizer)
         add_secret_noise(optimizer)
         clipping.note_samples(optimizer, trace)
-        run.note_step()
+        records.note_step()
+        loops[payer.client] = sampler.constants
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if not parameter.requires_grad:  # Opacus gives it no noise.
                 parameter.grad = None
@@ -183,6 +185,7 @@ def _dropped_on_error(optimizer: DPOptimizer) -> Iterator[None]:
         yield
     except BaseException:
         drop_gradients(optimizer)
+        generators.reseed()
         raise
 
 
@@ -195,7 +198,7 @@ def _install() -> None:
     _wrap(torch.autograd, "backward", _backward)
     _wrap(torch.autograd, "grad", _grad)
     _wrap(torch.amp.GradScaler, "scale", _scale)
-    _wrap(torch.nn.Parameter, "__deepcopy__", copies.deep_copy)
+    _wrap(torch.nn.Parameter, "__deepcopy__", _deep_copy)
     _wrap(torch.nn.Module, "_load_from_state_dict", _load)
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
@@ -203,6 +206,8 @@ def _install() -> None:
     _wrap(DPRNNBase, "forward", _recur)
     for owner in torch.nn.Module, torch.nn.Parameter, model.WRAPPER:
         _wrap(owner, "__reduce_ex__", _reduce)
+    _wrap(model.WRAPPER, "cleanup" if hasattr(model.WRAPPER, "cleanup") else "_close", _let_go)
+    _wrap(torch.jit._recursive, "create_script_module", _script)
     torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
     _wrap(BackwardHook, "__init__", _note_layer_hooks)
@@ -212,7 +217,6 @@ def _install() -> None:
     _wrap(ReduceLROnPlateau, "step", _plateau_step)
     register_module_buffer_registration_hook(_refuse_private_state)
     register_module_parameter_registration_hook(_refuse_private_state)
-    register_module_parameter_registration_hook(copies.note_new)
     register_optimizer_step_pre_hook(_refuse_unpaid_step)
     register_optimizer_step_post_hook(_use_up_payment)
 
@@ -239,7 +243,11 @@ def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
     @wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop(first),) if first in kwargs and not args else args
-        return around(args[0], partial(original, *args, **kwargs))
+        try:
+            return around(args[0], partial(original, *args, **kwargs))
+        except UnaccountableLoop:
+            generators.reseed()
+            raise
 
     setattr(owner, name, method)
 
@@ -247,6 +255,8 @@ def _wrap(owner: Any, name: str, around: Callable[[Any, Any], Any]) -> None:
 def _make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
     _, optimizer, *_, loader = made = original()
     optimizer._wrapper, optimizer._accountant = made[0], engine.accountant
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    optimizer._calibrated = "make_private_with_epsilon" in callers
     if meter := _earlier_meter(optimizer):
         # Other records may be another client's. Their steps are refused until the user says whose.
         if len(meter.payer.ledger) == 1 or meter.sampler.dataset is loader.dataset:
@@ -259,16 +269,10 @@ def _make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
     return made
 
 
-def _make_private_with_epsilon(_: PrivacyEngine, original: Callable[[], Any]) -> Any:
-    made = original()
-    made[1]._calibrated = True
-    return made
-
-
 def _unnamed_step(optimizer: DPOptimizer, closure: Any = None) -> None:
     """Refuse the step before Opacus's accountant counts it."""
-    drop_gradients(optimizer)
-    raise UnaccountableLoop(_UNPAID)
+    with _dropped_on_error(optimizer):
+        raise UnaccountableLoop(_UNPAID)
 
 
 def _backward(losses: Any, original: "partial[None]") -> None:
@@ -349,11 +353,27 @@ def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
     given = dict(zip(("self", "state_dict", "prefix"), original.args, strict=False))
     given |= original.keywords
     state, prefix = given["state_dict"], given["prefix"]
-    names = [name for name in (*layer._parameters, *layer._buffers) if prefix + name in state]
-    for name in names:
-        _refuse_private_state(layer, name, state[prefix + name])
+    for name in *layer._parameters, *layer._buffers:
+        _refuse_private_state(layer, name, state.get(prefix + name))
     original()
-    copies.note_loaded(map(layer._parameters.get, names))
+
+
+def _deep_copy(parameter: torch.nn.Parameter, original: Callable[[], Any]) -> Any:
+    tracing.note_copy(parameter, made := original())
+    return made
+
+
+def _let_go(wrapper: Any, original: Callable[[], None]) -> None:
+    if wrapper in _FOLLOWED:
+        saving.clear(wrapper._module)
+    original()
+
+
+def _script(module: torch.nn.Module, original: Callable[[], Any]) -> Any:
+    """A model may have run on a private batch since Opacus let go, or be scripted before that."""
+    if any(layer in _FOLLOWED for layer in module.modules()):
+        saving.clear(module)
+    return original()
 
 
 def _weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
@@ -481,7 +501,7 @@ def _plateau_step(scheduler: ReduceLROnPlateau, original: "partial[Any]") -> Non
 
 def _refuse_private_state(layer: torch.nn.Module, _: str, value: Any) -> None:
     if layer in _FOLLOWED and isinstance(value, torch.Tensor) and tracing.is_private(value):
-        raise UnaccountableLoop(tracing.WRITTEN)
+        tracing.refuse_write()
 
 
 def _refuse_unpaid_step(optimizer: Optimizer, *_: Any) -> None:
@@ -497,6 +517,7 @@ def _refuse_unpaid_step(optimizer: Optimizer, *_: Any) -> None:
             parameter.grad = parameter.summed_grad = None
             if hasattr(parameter, "grad_sample"):
                 parameter.grad_sample = None
+        generators.reseed()
         raise UnaccountableLoop(_UNPAID)
 
 
@@ -506,5 +527,5 @@ def _use_up_payment(optimizer: Optimizer, *_: Any) -> None:
 
 
 _wrap(PrivacyEngine, "make_private", _make_private)
-_wrap(PrivacyEngine, "make_private_with_epsilon", _make_private_with_epsilon)
+_wrap(DataLoader, "__len__", draws.length)
 DPDataLoader.from_data_loader = classmethod(holdings.from_data_loader)

@@ -1,7 +1,8 @@
 """Keeps secret every random generator that dropout or a data set's augmentations draw from.
 
 Under a known seed, the draw that a record gets follows its place in the batch. One more record
-would then change the draws, and so the gradients, of all that come after it.
+would then change the draws, and so the gradients, of all that come after it. And a generator's
+state shows how many values it has given, and so the batch's size, until it is seeded again.
 """
 
 import gc
@@ -22,10 +23,13 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "pandas", "py
 _MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer container holds records.
 _TWISTER = slice(3, 627)  # The Mersenne Twister's words, in the state of torch's CPU generator.
 _secret_seeds: dict[torch.Generator, int] = {}
+_found: dict[int, Any] = {}  # The generators of the data set that was last fetched from.
 
 
 def reseed() -> None:
-    """Seed the global generators of Python, NumPy and torch from the operating system."""
+    """Give secret seeds to the generators of Python, NumPy and torch, and the data set's own."""
+    for generator in _found.values():
+        _seed(generator)
     random.seed()
     np.random.seed()  # noqa: NPY002
     _secret_seeds.clear()
@@ -50,16 +54,17 @@ def fetch(fetcher: Any, vouched: bool, rows: Any) -> Any:
     """
     several = getattr(fetcher.dataset, "__getitems__", None)
     for _ in range(2):  # A data set may make its generator when it is first used.
+        _find(fetcher)
         reseed()
-        found = _generators(fetcher.dataset, fetcher.collate_fn)
-        for generator in found.values():
-            _seed(generator)
-        if several and vouched:
-            items = several(rows)
-        else:
-            items = [several([row])[0] if several else fetcher.dataset[row] for row in rows]
-        batch = fetcher.collate_fn(items)
-        if _generators(fetcher.dataset, fetcher.collate_fn).keys() <= found.keys():
+        try:
+            if several and vouched:
+                items = several(rows)
+            else:
+                items = [several([row])[0] if several else fetcher.dataset[row] for row in rows]
+            batch = fetcher.collate_fn(items)
+        finally:
+            more = _find(fetcher)
+        if not more:
             break
     return batch
 
@@ -85,8 +90,12 @@ def _seed(generator: Any) -> None:
         generator.seed()
 
 
-def _generators(*roots: object) -> dict[int, Any]:
-    return {id(each): each for each in reachable(*roots) if issubclass(type(each), _KINDS)}
+def _find(fetcher: Any) -> bool:
+    """Note the generators that this fetcher reaches, and say whether any is new."""
+    parts, before = reachable(fetcher.dataset, fetcher.collate_fn), _found.copy()
+    _found.clear()
+    _found.update({id(each): each for each in parts if issubclass(type(each), _KINDS)})
+    return not _found.keys() <= before.keys()
 
 
 def reachable(*roots: object) -> list[Any]:

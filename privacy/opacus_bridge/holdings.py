@@ -1,8 +1,10 @@
-"""Which records a private loader draws from: whose they are, and the tensors that hold them."""
+"""Which records a private loader draws from: whose they are, and what has been done with them."""
 
 import gc
 import weakref
+from collections.abc import Sized
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +15,90 @@ from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch.utils import data
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.ledger import Ledger
+from privacy.opacus_bridge.constants import Constants
 from privacy.opacus_bridge.generators import reachable
 from privacy.subsets import base_rows
 
 _FROM_DATA_LOADER = DPDataLoader.from_data_loader.__func__
-_Claims = dict[int, tuple[object, dict[int, Any]]]  # By a data set's id: each client's rows of it.
-_CLAIMS: "weakref.WeakKeyDictionary[Ledger, _Claims]" = weakref.WeakKeyDictionary()
-_FILES: dict[Path | None, _Claims] = {}  # For a ledger that is opened again.
+_ACCOUNTS: "weakref.WeakKeyDictionary[Ledger, Account]" = weakref.WeakKeyDictionary()
+_FILES: dict[Path | None, "Account"] = {}  # For a ledger that is opened again.
+_TRAINED = WeakIdKeyDictionary()  # By what holds records: the places in it that have had steps.
+_LENGTH_READ = WeakIdKeyDictionary()  # The batch samplers whose true length the program has had.
+IMPORT_FIRST = "import privacy.opacus_bridge before you call make_private"
+
+
+@dataclass
+class Account:
+    """What this process knows of one ledger.
+
+    By a data set's id, `claims` has each client's rows of it. `loops` has each client's latest.
+    """
+
+    claims: dict[int, tuple[object, dict[int, Any]]] = field(default_factory=dict)
+    loops: dict[int, Constants] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> "Account":
+        if ledger not in _ACCOUNTS:
+            continued = ledger.path and ledger.charges
+            _ACCOUNTS[ledger] = _FILES.get(ledger.path, cls()) if continued else cls()
+            if ledger.path:
+                _FILES[ledger.path] = _ACCOUNTS[ledger]
+        return _ACCOUNTS[ledger]
+
+
+class Records:
+    """The records of a data set, known by their places in the objects and memory that hold them."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._places: list[tuple[Any, Any]] = []
+        for base, runs in base_rows([dataset]):
+            rows = np.concatenate(runs)
+            # A list cannot be watched, so its first record stands for it.
+            holders = tree_leaves(base[:1]) if type(base) in (list, tuple) else [base]
+            self._places += [(each, rows) for each in holders if type(each).__weakrefoffset__]
+            for each in record_tensors(base):  # Another data set may be made of the same tensors.
+                if len(each) == len(base) and rows.dtype.kind == "i" and not each.is_sparse:
+                    first = each.storage_offset()
+                    self._places.append((each.untyped_storage(), first + rows * each.stride(0)))
+
+    def check_untrained(self) -> None:
+        """Weights carry no trace, so any model may hold what an earlier run has learned."""
+        if any(np.isin(places, _TRAINED.get(holder, ())).any() for holder, places in self._places):
+            raise UnaccountableLoop(
+                "these records have already been trained on, and a new Budget would leave out that "
+                "spend. For a total, as over copies of a model, attach one and the same "
+                "Ledger(budget) each time. For a separate account of a fresh model, pass a new "
+                'Ledger(budget), with gate="plan" for as many steps as a Budget gives'
+            )
+
+    def note_step(self) -> None:
+        while self._places:
+            holder, places = self._places.pop()
+            _TRAINED[holder] = np.union1d(_TRAINED.get(holder, places), places)
 
 
 def from_data_loader(cls: Any, data_loader: Any, *args: Any, **options: Any) -> Any:
     """Opacus's own drops the loader's sampler, and draws from the whole data set."""
     made, source = _FROM_DATA_LOADER(cls, data_loader, *args, **options), data_loader.batch_sampler
     made.batch_sampler._source = getattr(source, "_source", source)
+    if was_length_read(source):
+        note_length_read(made.batch_sampler)
     return made
+
+
+def note_length_read(sampler: Any) -> None:
+    if type(sampler).__weakrefoffset__:
+        _LENGTH_READ[sampler] = None
+
+
+def was_length_read(sampler: Any) -> bool:
+    """Whether the program has had the true length of this sampler, or of the one it replaces."""
+    return sampler in _LENGTH_READ or getattr(sampler, "_source", None) in _LENGTH_READ
 
 
 def check_source(sampler: Any, dataset: Any) -> None:
@@ -39,10 +108,17 @@ def check_source(sampler: Any, dataset: Any) -> None:
     else:  # It was made before the bridge was imported, from a loader that may still be there.
         loaders = (each for each in gc.get_objects() if type(each) is data.DataLoader)
         sources = [each.batch_sampler for each in loaders if each.dataset is dataset]
-    if sources and not any(_covers(each, len(dataset)) for each in sources):
+        steps = round(1 / sampler.sample_rate)  # Any loader of this length may have been the one.
+        sources = [each for each in sources if isinstance(each, Sized) and len(each) == steps]
+    if not all(_covers(each, len(dataset)) for each in sources):
         raise UnaccountableLoop(
             "the loader given to make_private has a sampler that leaves records out. Opacus "
             "ignores it, and would train on them too. Give it Subset(data, rows) and no sampler"
+            + (
+                ""
+                if hasattr(sampler, "_source")
+                else f". If that is another loader, {IMPORT_FIRST}"
+            )
         )
 
 
@@ -63,12 +139,8 @@ def claim(ledger: Ledger, client: int, dataset: Any) -> None:
     """Note that this client pays for these records, or refuse if another client does."""
     if len(ledger) == 1:
         return
-    if ledger not in _CLAIMS:
-        continued = ledger.path and ledger.charges
-        _CLAIMS[ledger] = _FILES.get(ledger.path, {}) if continued else {}
-        if ledger.path:
-            _FILES[ledger.path] = _CLAIMS[ledger]
-    claims, mine = _CLAIMS[ledger], [(d, np.concatenate(runs)) for d, runs in base_rows([dataset])]
+    claims = Account.of(ledger).claims
+    mine = [(base, np.concatenate(runs)) for base, runs in base_rows([dataset])]
     for base, rows in mine:
         for other, theirs in claims.get(id(base), (None, {}))[1].items():
             if other != client and np.isin(rows, theirs).any():

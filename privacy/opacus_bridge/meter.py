@@ -20,7 +20,7 @@ from privacy.core.gates import Gate, GateKind, GaussianFilter, PlanGate, Planned
 from privacy.core.mechanisms import SubsampledGaussian
 from privacy.core.randomness import Streams
 from privacy.ledger import Ledger
-from privacy.opacus_bridge import clipping, tracing
+from privacy.opacus_bridge import clipping, holdings, tracing
 from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.gradients import replaced
@@ -63,14 +63,15 @@ class Meter:
                 f"cannot account for {type(optimizer).__name__}: use the optimizer that "
                 "make_private returns for flat, per-layer or ghost clipping, in one process"
             )
-        _check_optimizer(optimizer, payer)
+        _check_optimizer(optimizer)
         if not optimizer.secure_mode and (optimizer.generator or sampler.generator):
             raise UnaccountableLoop(
                 "noise and draws that a seed can repeat give no privacy: remove make_private's "
                 "noise_generator and the loader's generator"
             )
-        if payer.size is not None:  # These are Opacus's own formulas.
-            records, batch_size = payer.size
+        if payer.size is not None:
+            _check_count_unused(optimizer, sampler)
+            records, batch_size = payer.size  # These are Opacus's own formulas.
             sampler.public_count, sampler.steps = records, math.ceil(records / batch_size)
             sampler.sample_rate = 1 / sampler.steps
             optimizer.expected_batch_size = records // sampler.steps
@@ -162,7 +163,7 @@ class Meter:
 
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
-        _check_optimizer(optimizer, self.payer)
+        _check_optimizer(optimizer)
         summed, self._summed = self._summed, []
         pieces = Counter(batch.draw for batch, _ in summed)
         if not summed or any(pieces[batch.draw] != batch.pieces for batch, _ in summed):
@@ -256,14 +257,29 @@ def _clips_of(optimizer: DPOptimizer, applied: float) -> list[Any]:
     return [optimizer.max_grad_norm, *getattr(optimizer, "max_grad_norms", ())]
 
 
-def _check_optimizer(optimizer: DPOptimizer, payer: Payer) -> None:
-    if payer.size and vars(optimizer).get("_calibrated"):
+def _check_count_unused(optimizer: DPOptimizer, sampler: WatchedSampler) -> None:
+    """Refuse a public count that may come after the true one has shaped the loop."""
+    if "_calibrated" not in vars(optimizer):
+        raise UnaccountableLoop(
+            "the bridge did not see this optimizer being made, so its noise may follow the true "
+            f"number of records. To pass records=, {holdings.IMPORT_FIRST}"
+        )
+    if optimizer._calibrated:
         raise UnaccountableLoop(
             "make_private_with_epsilon sets the noise by the true number of records, which "
             "records= is to hide. Call make_private with the noise_multiplier from "
             "opacus.accountants.utils.get_noise_multiplier(target_epsilon=..., target_delta=..., "
             "epochs=..., sample_rate=1 / math.ceil(records / batch_size))"
         )
+    if holdings.was_length_read(sampler):
+        raise UnaccountableLoop(
+            "len(loader) has been read while it followed the true number of records, which "
+            "records= is to hide, and a schedule may have kept it. Read only the private loader's "
+            "length, after attach_budget, or use math.ceil(records / batch_size)"
+        )
+
+
+def _check_optimizer(optimizer: DPOptimizer) -> None:
     if any(map(tracing.is_narrow, optimizer.params)):
         raise UnaccountableLoop(
             "in half precision, rounding lets one record move the sum by more than the clip. Keep "

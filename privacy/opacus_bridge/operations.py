@@ -38,13 +38,20 @@ class Reduced(NamedTuple):
 
 
 class Mixed(NamedTuple):
-    """Anything else that depends on the records. If `foreign`, on some outside its own batch."""
+    """Anything else that depends on the records."""
 
     cause: str
-    foreign: bool = False
+    foreign: bool = False  # Whether it is known to hold other records, whatever the caller states.
 
 
 Layout = Rows | Drawn | Reduced | Mixed
+BATCH_STATISTICS = Mixed(
+    "batch normalisation takes statistics of the batch, even if it is frozen or outside the "
+    "private model. Call eval() on it, or replace it with GroupNorm",
+    foreign=True,
+)
+_SUM, _NORM = Mixed("it holds a sum over the records"), Mixed("it holds a norm over the records")
+_UNKNOWN = Mixed("it is not known to keep records apart")
 
 
 def foreign_among(*layouts: Layout | None) -> Mixed | None:
@@ -94,6 +101,16 @@ _BATCHED = tuple(
 _PRODUCTS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "mv": ("self", "vec")}
 _PRODUCTS |= {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 _LINEAR = _COPIES | _RESHAPES | _names("sum mean neg add sub rsub stack")
+_SUMS = _names("sum mean linalg_vector_norm norm")  # The square of a norm is one.
+# Along the records' axis, these give no sum of one term for each record.
+_STATISTICS = _names("""amax amin max min median var std var_mean std_mean logsumexp _softmax
+    _safe_softmax _log_softmax""")
+# These are not linear, and have no part in a division by a count.
+_CURVES = _LOSSES.union(
+    _STATISTICS,
+    _names("""exp log log1p sqrt rsqrt pow abs relu leaky_relu elu gelu silu tanh sigmoid softplus
+    log_sigmoid_forward native_layer_norm"""),
+)
 # The shape of these results follows the inputs' shapes. The last line is for metrics, and mixes.
 _KNOWN = _ELEMENTWISE.union(_RESHAPES, _LOSSES, _CLASS_LOSSES, _ALONG_DIM, _PRODUCTS).union(
     _names("""permute t transpose multinomial stack index take index_put embedding constant_pad_nd
@@ -157,6 +174,41 @@ def layout_after(call: Call, inputs: list[tuple[str, Tensor, Rows | Reduced]]) -
     if len(found) == 1 and (layout := found.pop()) is not None:
         return _reduced_loss(call) if call.args.get("reduction") else layout
     return Mixed(f"`{call.name}` combines records, or is not known to keep them apart")
+
+
+def takes_batch_statistics(call: Call, inputs: list[Any]) -> bool:
+    """Instance norm is a batch norm too, of a single row that has the records on axis 1."""
+    return bool("batch_norm" in call.name and call.args.get("training")) and any(
+        layout.axis != 1 if isinstance(layout, Rows) else tensor.shape[0] > 1
+        for key, tensor, layout in inputs
+        if key == "input" and call.records > 1 and not isinstance(layout, Drawn)
+    )
+
+
+def proven_mixing(call: Call, inputs: list[Any], layout: Mixed) -> Mixed:
+    """The layout of a result that cannot be followed, with what is known of it all the same.
+
+    A sum over the records may be the loss's own until it meets a curve, as in
+    `(terms + penalties.mean()).mean()`. Whole numbers are left alone: correct code takes offsets
+    and padded lengths from all the records.
+    """
+    pooled = None
+    for key, tensor, was in inputs:
+        if not tensor.is_floating_point() or call.name.endswith("_like"):
+            continue
+        if isinstance(was, Rows):
+            reduces = call.name in _STATISTICS or call.name in _SUMS
+            if not reduces or was.axis not in _dims(call.args, tensor.ndim):
+                continue
+            if call.name in _STATISTICS:
+                return Mixed(f"`{call.name}` is taken over the batch's records", foreign=True)
+            pooled = _NORM if "norm" in call.name else _SUM
+        elif was in (Reduced("sum"), Reduced("mean"), _SUM, _NORM):
+            if call.name in _CURVES and key != "weight" and (was, call.name) != (_NORM, "pow"):
+                cause = f"a sum or mean over the batch's records goes on into `{call.name}`"
+                return Mixed(cause, foreign=True)
+            pooled = _NORM if was == _NORM and call.name != "pow" else _SUM
+    return pooled or (_UNKNOWN if layout in (_SUM, _NORM) else layout)
 
 
 def readings(call: Call, inputs: list[Any]) -> Iterator[list[Any]]:

@@ -42,9 +42,12 @@ class RandomRows(TorchFunctionMode):
         close()
         _push_mode(self)
 
+    def is_open(self) -> bool:
+        return self in _get_current_function_mode_stack()
+
     def end(self) -> None:
         self.trace = None
-        if self in _get_current_function_mode_stack():
+        if self.is_open():
             close()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,8 @@
 """Keeps what has no noise out of a saved or copied model.
 
 Opacus leaves per-record gradients and their sum on the parameters, and inputs on the layers. A
-model may also keep a tensor of its last batch. `pickle` and `copy` would take all of these along.
+model may also keep a tensor of its last batch. `pickle` and `copy` would take all of these along,
+and TorchScript reads a layer's attributes with neither.
 """
 
 import copy
@@ -12,11 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from privacy.opacus_bridge.gradients import forget_passes
 from privacy.opacus_bridge.model import WRAPPER
-from privacy.opacus_bridge.tracing import is_private
+from privacy.opacus_bridge.tracing import is_private, with_tensors
 
 _SAVED_APART = nn.Module, WRAPPER, type, FunctionType, ModuleType
+_TORCH_KEEPS = frozenset(vars(nn.Module()))
 _OPACUS_KEEPS: dict[str, type] = {"activations": list, "_per_sample_gradient_norms": type(None)}
+
+
+def clear(model: nn.Module) -> None:
+    """Empty each tensor of a batch that a layer keeps. TorchScript needs it to stay a tensor."""
+
+    def emptied(tensor: Tensor) -> Tensor:
+        if not is_private(tensor):
+            return tensor
+        return torch.zeros((0,) * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
+
+    forget_passes(model)
+    for state in map(vars, model.modules()):
+        for key in state.keys() - _TORCH_KEEPS:
+            if _reaches_private(state[key]):
+                state[key] = with_tensors(emptied, state[key], {})
 
 
 def without_records(owner: Any, reduced: Any) -> Any:

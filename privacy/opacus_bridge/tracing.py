@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from opacus.layers.dp_rnn import RNNLinear
@@ -30,6 +30,7 @@ from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import BY_POSITION, FROM_DATA, Constants, common_row
 from privacy.opacus_bridge.operations import (
+    BATCH_STATISTICS,
     READING_ATTRIBUTES,
     Call,
     Drawn,
@@ -43,8 +44,10 @@ from privacy.opacus_bridge.operations import (
     is_linear,
     layout_after,
     nodes_from,
+    proven_mixing,
     readings,
     row_axes,
+    takes_batch_statistics,
 )
 
 _CHECKS = itertools.count(1)
@@ -93,6 +96,7 @@ class Trace:
     checked: int = 0  # Its place among the losses that have passed `check_loss`, from 1.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
     in_own_pass: bool = False  # Whether the backward pass that a step pays for is running.
+    square: bool = False  # Whether its records may be on a later axis, which has the same size.
     narrow: bool = False  # Whether anything has been computed from it in half precision.
 
     def note_read(self, cause: Mixed = _READ, *, opens: bool = True) -> None:
@@ -112,6 +116,7 @@ class Trace:
         other = Mixed("the batch holds something other than tensors with a row a record")
 
         def marked(value: Tensor) -> Any:
+            self.square |= self.records in value.shape[1:]
             return traced(value, self, Rows(0) if has_rows(value) else other)
 
         def has_rows(value: Any) -> bool:
@@ -125,10 +130,10 @@ class Trace:
         if len(widths) < 2:
             widths.add(tuple(getattr(each, "shape", ())[1:] for each in tree_leaves(batch)))
         self.opened = bool(self.escape) or len(widths) > 1
-        return _with_tensors(marked, batch, {})
+        return with_tensors(marked, batch, {})
 
 
-def _with_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int, Any]) -> Any:
+def with_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int, Any]) -> Any:
     """The value with its tensors changed. What holds one is copied, as the data set may own it."""
     if isinstance(value, Tensor):
         return change(value)
@@ -137,7 +142,7 @@ def _with_tensors(change: Callable[[Tensor], Tensor], value: Any, done: dict[int
     done[id(value)] = value
 
     def changed(parts: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-        found = ((key, part, _with_tensors(change, part, done)) for key, part in parts)
+        found = ((key, part, with_tensors(change, part, done)) for key, part in parts)
         return {key: new for key, part, new in found if new is not part}
 
     items = changed(value.items()) if isinstance(value, dict) else {}
@@ -317,7 +322,7 @@ def _layout_for(value: Tensor, trace: Trace) -> Layout:
 
 
 def check_sources(tensor: Tensor) -> None:
-    """Refuse a tensor that holds records from outside its batch, whatever the caller has stated."""
+    """Refuse a tensor that is known to hold other records, whatever the caller has stated."""
     if isinstance(tensor, Traced) and (found := foreign_among(tensor._layout)):
         raise UnaccountableLoop(
             f"one record could change the gradients of the others: {found.cause}"
@@ -546,7 +551,11 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             else:
                 axes = tuple(each for each in found if isinstance(each, Rows))
                 layout = (not axes and foreign_among(*found)) or Drawn(axes)
+    if statistics := takes_batch_statistics(call, seen):
+        layout = BATCH_STATISTICS
     if trace.vouched and isinstance(layout, Mixed) and not layout.foreign:
+        if trace.records > 1 and not trace.square:
+            layout = proven_mixing(call, seen, layout)
         layout = _with_any(call, trace, layout, [value for _, value in given])
     if isinstance(first, Tensor) and is_narrow(first):
         trace.narrow = True
@@ -559,7 +568,9 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Other views of that memory stay right only if each record has stayed in its place.
         if not isinstance(each, Traced) or isinstance(layout, Mixed) or each._layout != layout:
             _note_write(each, trace, layout)
-    return out if outside else traced(out, trace, layout, is_gradient=bool(gradients))
+    if outside and not statistics:
+        return out
+    return traced(out, trace, layout, is_gradient=bool(gradients))
 
 
 def _layout_with(
@@ -645,4 +656,9 @@ def _refuse_writes(tensors: list[Tensor]) -> None:
     held = (each for model in MODELS for each in (*model.parameters(), *model.buffers()))
     memory = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
     if any(each.untyped_storage().data_ptr() in memory for each in held):
-        raise UnaccountableLoop(WRITTEN)
+        refuse_write()
+
+
+def refuse_write() -> NoReturn:
+    generators.reseed()
+    raise UnaccountableLoop(WRITTEN)

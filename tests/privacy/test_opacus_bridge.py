@@ -79,7 +79,7 @@ class Loop:
     def refuses(self, cause, batches):
         with pytest.raises(UnaccountableLoop, match=cause):
             self.train(batches)
-        assert torch.equal(self.weights(), self.before[0])
+        assert torch.equal(self.weights(), self.before)
         assert all(p.grad is None for p in self.model.parameters())
 
     def backward(self, batch):
@@ -88,7 +88,7 @@ class Loop:
     def train(self, batches):
         for batch in batches:
             self.optimizer.zero_grad()
-            self.before = self.weights(), torch.get_rng_state()
+            self.before = self.weights()
             self.backward(batch)
             self.optimizer.step()
 
@@ -116,8 +116,7 @@ def test_the_step_that_would_overspend_is_refused_before_any_noise(mode, in_piec
     ledger = loop.attach(BUDGET, gate="filter")
     with pytest.raises(BudgetExceeded):
         loop.forever(loop.in_pieces() if in_pieces else None)
-    assert torch.equal(loop.weights(), loop.before[0])
-    assert torch.equal(torch.get_rng_state(), loop.before[1])
+    assert torch.equal(loop.weights(), loop.before)
     assert all(p.grad is None and p.summed_grad is None for p in loop.model.parameters())
     affordable = Ledger(BUDGET).affordable(0, SubsampledGaussian(noise_multiplier=3, rate=0.1))[0]
     assert loop.engine.accountant.history == [pytest.approx((3.0, 0.1, affordable))]
@@ -429,7 +428,7 @@ def test_the_plain_optimizer_is_refused_until_opacus_lets_go():
     loop.refuses("not charged", loop.loader)
     loop.model = loop.model.to_standard_module()
     loop.train(loop.plain_loader)
-    assert ledger.charges == 10 and not torch.equal(loop.weights(), loop.before[0])
+    assert ledger.charges == 10 and not torch.equal(loop.weights(), loop.before)
 
 
 def test_a_model_with_no_budget_is_left_alone():
@@ -437,7 +436,7 @@ def test_a_model_with_no_budget_is_left_alone():
     free = Loop(**MODES["ghost"])
     free.loss = torch.nn.functional.cross_entropy
     free.train(free.plain_loader)
-    assert not torch.equal(free.weights(), free.before[0])
+    assert not torch.equal(free.weights(), free.before)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-6])
@@ -583,7 +582,7 @@ def test_noise_switched_off_or_adapted_later_is_refused(name):
     setattr(loop.optimizer, name, 0.0)
     with pytest.raises(UnaccountableLoop):
         loop.train(loop.loader)
-    assert ledger.charges == 0 and torch.equal(loop.weights(), loop.before[0])
+    assert ledger.charges == 0 and torch.equal(loop.weights(), loop.before)
 
 
 def test_a_second_budget_is_refused():
@@ -628,6 +627,25 @@ def test_a_public_count_sets_the_rate_the_steps_and_the_divisor(records):
         loop.make_private()
     assert charged(ledger) == [(0.2, 3.0)] * 10
     assert loop.engine.accountant.history == [(3.0, 0.2, 10)] and loop.loader.sample_rate == 0.2
+
+
+@pytest.mark.parametrize("which", ["loader", "plain_loader"])
+def test_a_public_count_is_refused_once_the_true_length_has_been_read(which):
+    loop = Loop()
+    len(getattr(loop, which))
+    with pytest.raises(UnaccountableLoop, match="has been read"):
+        loop.attach(AMPLE, records=250, batch_size=50)
+    loop.attach(AMPLE)
+
+
+def test_only_a_public_count_needs_the_bridge_imported_before_make_private(monkeypatch):
+    monkeypatch.setattr(PrivacyEngine, "make_private", PrivacyEngine.make_private.__wrapped__)
+    loop = Loop()
+    with pytest.raises(UnaccountableLoop, match=r"import privacy\.opacus_bridge before"):
+        loop.attach(AMPLE, records=250, batch_size=50)
+    ledger = loop.attach(AMPLE)
+    loop.train(loop.loader)
+    assert ledger.charges == 10
 
 
 @pytest.mark.parametrize("mode", ["per_layer", "ghost"])

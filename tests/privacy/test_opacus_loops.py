@@ -2,7 +2,9 @@
 
 import copy
 import io
+import random
 
+import numpy as np
 import pytest
 import torch
 from opacus import PrivacyEngine
@@ -11,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from privacy import Budget, Ledger, UnaccountableLoop
-from privacy.opacus_bridge import attach_budget, declare_public
+from privacy.opacus_bridge import attach_budget, declare_public, generators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -280,33 +282,121 @@ def test_a_new_clip_in_a_later_make_private_must_be_declared_public(copied):
     again(loop, 0.8125).refuses("changed by hand", charges=3)
 
 
-@pytest.mark.parametrize("how", ["deep copy", "loaded"])
 @pytest.mark.parametrize("records", ["same", "subset", "same tensors", "list"])
-def test_a_new_budget_is_refused_for_a_copy_that_may_hold_an_earlier_spend(how, records):
-    data, shared = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
+def test_a_new_budget_is_refused_for_records_that_have_been_trained_on(records):
+    data = TensorDataset(X.clone(), Y.clone())
     data = [(x.clone(), int(y)) for x, y in data] if records == "list" else data
-    first = Loop(copy.deepcopy(shared), data=Subset(data, range(8)), budget=BUDGET).train(steps=1)
-    for mean, trained in zip(shared.parameters(), first.net.parameters(), strict=True):
-        mean.data = (mean.data + trained.data) / 2
-    Loop(copy.deepcopy(shared), data=Subset(data, range(8, RECORDS)), budget=BUDGET)
-    local = copy.deepcopy(shared) if how == "deep copy" else nn.Linear(4, 2)
-    if how == "loaded":
-        local.load_state_dict(shared.state_dict())
-    data = Subset(data, [7, 8]) if records == "subset" else data
+    first, early = (Loop(data=Subset(data, range(8)), budget=BUDGET) for _ in range(2))
+    first.train(steps=1)
+    early.refuses("same Ledger", charges=0)
+    Loop(data=Subset(data, range(8, RECORDS)), budget=BUDGET).train(steps=1)
+    data = Subset(data, [0, 7]) if records == "subset" else data
     data = TensorDataset(*data.tensors) if records == "same tensors" else data
     with pytest.raises(UnaccountableLoop, match="same Ledger"):
-        Loop(local, data=data, budget=BUDGET)
-    assert Loop(copy.deepcopy(shared), data=data, budget=first.ledger).train().ledger.charges == 3
+        Loop(data=data, budget=BUDGET)
+    assert Loop(data=data, budget=first.ledger).train(steps=1).ledger.charges == 2
+    assert Loop(data=data, budget=Ledger(BUDGET), clip=2).train(steps=1).ledger.charges == 1
 
 
-def test_each_model_of_a_search_states_its_own_run():
-    data, template = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
+@pytest.mark.parametrize("opened_again", [False, True])
+def test_any_model_on_a_ledger_inherits_the_guard_on_constants(opened_again, tmp_path):
+    ledger, means = Ledger(BUDGET, path=tmp_path / "ledger"), []
+    Loop(budget=ledger).train(after=lambda x, y: means.append(x.mean().item()), steps=1)
+    loop = Loop(budget=Ledger.open(ledger.path) if opened_again else ledger)
+    loop.refuses("new since", lambda x: loop.model(x - means[0]))
 
-    def pretrained():
-        net = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
-        net[0].load_state_dict(template.state_dict())
-        return net
 
-    makers = pretrained, lambda: copy.deepcopy(template), lambda: copy.deepcopy(nn.Linear(4, 2))
-    for clip, make in enumerate(2 * makers, 1):
-        assert Loop(make(), data=data, budget=BUDGET, clip=clip).train(steps=1).ledger.charges == 1
+class Jittered(TensorDataset):
+    own = np.random.RandomState(0)
+
+    def __getitem__(self, index):
+        torch.rand(1), np.random.rand(), random.random(), self.own.rand()  # noqa: NPY002
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("after", ["fetch", "step", "backward", "forward", "break"])
+def test_no_generators_state_shows_the_size_of_a_batch(after):
+    def positions():
+        of_torch = torch.get_rng_state().numpy().view(np.uint64)[2]
+        of_numpy = np.random.get_state()[2], Jittered.own.get_state()[2]  # noqa: NPY002
+        return of_torch, *of_numpy, random.getstate()[1][-1]
+
+    loop = Loop(nn.Sequential(nn.Dropout(), nn.Linear(4, 2)), data=Jittered(X, Y))
+    batches = iter(loop.loader)
+    x, y = next(batches)
+    if after != "fetch":
+        loss = F.cross_entropy(loop.model(x), y)
+        Jittered.own.rand(len(x))
+    if after == "step":
+        loss.backward(), loop.optimizer.step()
+    elif after == "break":
+        del batches
+    elif after != "fetch":
+        with pytest.raises(UnaccountableLoop):
+            loss.sqrt().backward() if after == "backward" else loop.net[1].bias.data.add_(x[0, 0])
+    found = positions()
+    generators.reseed()
+    assert found == positions()
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.last = nn.Linear(4, 2), torch.zeros(1)
+
+    def forward(self, x):
+        self.last = x.detach()
+        return self.head(x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_model_that_opacus_lets_go_of_or_that_is_scripted_keeps_no_batch():
+    loop = Loop(Keeper()).train(steps=1)
+    net = loop.model.to_standard_module()
+    assert not net.last.numel()
+    with torch.no_grad():
+        net(next(iter(loop.loader))[0])
+    torch.jit.save(scripted := torch.jit.script(net), file := io.BytesIO())
+    assert X[0].numpy().tobytes() not in file.getvalue()
+    torch.testing.assert_close(scripted(X), net(X))
+
+
+@pytest.mark.parametrize("before", UNFOLLOWED)
+@pytest.mark.parametrize("tracks", [False, True])
+def test_the_callers_statement_does_not_cover_batch_norm_outside_the_model(tracks, before):
+    loop, norm = Loop(vouch=True), nn.BatchNorm1d(4, affine=False, track_running_stats=tracks)
+    loop.refuses("batch norm", lambda x: loop.model(norm(UNFOLLOWED[before](x))), charges=0)
+
+
+OVER_RECORDS = {
+    "centred": lambda x: x - x.mean(0),
+    "centred in place": lambda x: x.sub_(x.mean(0)),
+    "after a read": lambda x: (x.tolist(), x - x.mean(0))[1],
+    "scaled": lambda x: x / x.abs().max(),
+    "deviation": lambda x: x / x.T.std(1),
+    "norm": lambda x: F.normalize(x, dim=0),
+    "softmax": lambda x: x.softmax(0),
+}
+
+
+@pytest.mark.parametrize("name", OVER_RECORDS)
+def test_the_callers_statement_does_not_cover_a_known_reduction_over_records(name):
+    loop = Loop(vouch=True)
+    loop.refuses("batch's records", lambda x: loop.model(OVER_RECORDS[name](x)), charges=0)
+
+
+CORRECT = {
+    "broadcast mean": lambda o: (o[:, 0].exp() + o.square().mean()).mean(),
+    "fixed count": lambda o: o.exp().sum() / torch.ones_like(o).sum().clamp(min=1),
+    "squared norm": lambda o: o.norm() ** 2 / len(o),
+    "metric": lambda o: (o.std(0).tolist(), o.exp().mean())[1],
+    "longest": lambda o: o[:, : (o > -99).sum(1).max()].exp().mean(),
+    "instance norm": lambda o: F.instance_norm(torch.cdist(o, torch.eye(2))[:, None]).exp().mean(),
+}
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_the_callers_statement_covers_reductions_that_keep_records_apart(name):
+    loop = Loop(vouch=True)
+    loop.criterion = lambda out, _: CORRECT[name](out)
+    assert loop.train(steps=1).ledger.charges == 1

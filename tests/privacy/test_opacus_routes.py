@@ -317,10 +317,11 @@ def test_a_saved_or_copied_model_holds_its_weights_and_no_other_tensor(when, mod
         model = model.to_standard_module() if when == "unwrapped" else model
     weights = [p.tolist() for p in model.parameters()]
     for thing in model, copy.deepcopy(model), loop.optimizer, list(model.parameters()):
-        assert all(each.tolist() in weights for each in tensors_in(thing))
+        assert all(each.tolist() in [[], *weights] for each in tensors_in(thing))
     torch.save(loop.net, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert loaded.last == {"inputs": [None, None], "name": "kept"}
+    assert when == "unwrapped" or loaded.last["inputs"] == [None, None]
+    assert loaded.last["name"] == "kept"
     assert [p.tolist() for p in loaded.parameters()] == weights
 
 
@@ -573,6 +574,10 @@ def test_a_layer_with_parameters_may_use_no_rows_but_its_input(mode, monkeypatch
     loop.refuses("not its input", edited(lambda x: setattr(Film, "condition", x)), charges=1)
 
 
+def fresh_data():
+    return TensorDataset(X.clone(), Y.clone())
+
+
 def private(data, **loader):
     net = nn.Linear(4, 2)
     return PrivacyEngine(accountant="rdp").make_private(
@@ -596,7 +601,16 @@ def test_a_sampler_that_opacus_drops_must_cover_the_data_set(kind, whole):
         "batches": {"batch_sampler": [rows[:5], rows[5:]]},
     }[kind]
     with nullcontext() if whole else pytest.raises(UnaccountableLoop, match="leaves records out"):
-        attach_budget(*private(TensorDataset(X, Y), **loader), Budget(epsilon=1, delta=1e-5))
+        attach_budget(*private(fresh_data(), **loader), Budget(epsilon=1, delta=1e-5))
+
+
+def test_after_a_late_import_a_covering_loader_does_not_hide_one_that_leaves_records_out():
+    data = fresh_data()
+    optimizer, loader = private(data, batch_size=4, sampler=range(8))
+    _alive = DataLoader(data, 4, sampler=range(8)), DataLoader(data)
+    del loader.batch_sampler._source
+    with pytest.raises(UnaccountableLoop, match="leaves records out"):
+        attach_budget(optimizer, loader, Budget(epsilon=1, delta=1e-5))
 
 
 @pytest.mark.parametrize("how", ["one ledger", "a list", "opened again", "one total"])
@@ -723,7 +737,7 @@ def private_again(net, make="make_private", **options):
     _, optimizer, loader = getattr(PrivacyEngine(accountant="rdp"), make)(
         module=net,
         optimizer=torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0),
-        data_loader=DataLoader(TensorDataset(X, Y), batch_size=RECORDS),
+        data_loader=DataLoader(fresh_data(), batch_size=RECORDS),
         max_grad_norm=CLIP,
         **options,
     )

@@ -273,7 +273,9 @@ def test_ordinary_losses_train_and_one_record_moves_one_term(name):
 
 def test_that_measure_sees_mixing_which_the_caller_has_wrongly_ruled_out():
     x = torch.cat([VECTORS[:-1], torch.full((1, 4), 1e3)])
-    assert moved_by_one_record(x, lambda: Net(MIXING_MODELS["centred"]), vouch=True) > 1.1
+    torch.manual_seed(0)
+    unseen = Net(lambda x: x - torch.tensor(x.tolist()).mean(0))
+    assert moved_by_one_record(x, lambda: copy.deepcopy(unseen), vouch=True) > 1.1
 
 
 @pytest.mark.parametrize("name", MIXING_LOSSES)
