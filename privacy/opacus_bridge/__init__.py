@@ -17,7 +17,7 @@ from privacy.core.client_index import Client
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.gates import GateKind
 from privacy.ledger import Ledger
-from privacy.opacus_bridge import following
+from privacy.opacus_bridge import following, patches
 from privacy.opacus_bridge.constants import declare_public
 from privacy.opacus_bridge.meter import Payer
 
@@ -93,4 +93,5 @@ def attach_budget(
         size = size or earlier.size
     payer = Payer(ledger, position, channel, gate, records_kept_apart, bare, size)
     following.follow(optimizer, data_loader, payer)
+    patches.install()
     return ledger

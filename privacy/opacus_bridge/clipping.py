@@ -13,8 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.gradients import UNEVEN
+from privacy.opacus_bridge.losses import check_sources
 from privacy.opacus_bridge.model import parameter_uses
-from privacy.opacus_bridge.tracing import Trace, check_sources, raw, untraced
+from privacy.opacus_bridge.tracing import Trace, raw, untraced
 
 _GHOST_PASSES = WeakIdKeyDictionary()  # For each gradient tensor, the pass that made it.
 _SAMPLES = WeakIdKeyDictionary()  # For each `grad_sample`, its version after the backward pass.

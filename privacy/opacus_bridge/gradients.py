@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.tracing import NARROW_MEAN, RERUNS, is_narrow, untraced
+from privacy.opacus_bridge.dispatch import NARROW_MEAN, RERUNS
+from privacy.opacus_bridge.tracing import is_narrow, untraced
 
 UNEVEN = "some layers or losses do not have one row per record: keep tokens out of the batch axis"
 Sampler = Callable[[Any, list[Tensor], Tensor], dict[nn.Parameter, Tensor]]

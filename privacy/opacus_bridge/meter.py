@@ -20,7 +20,7 @@ from privacy.core.gates import Gate, GateKind, GaussianFilter, PlanGate, Planned
 from privacy.core.mechanisms import SubsampledGaussian
 from privacy.core.randomness import Streams
 from privacy.ledger import Ledger
-from privacy.opacus_bridge import clipping, holdings, tracing
+from privacy.opacus_bridge import clipping, holdings, losses, tracing
 from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.gradients import replaced
@@ -112,13 +112,13 @@ class Meter:
         """Refuse a loss that may mix records. One with no trace is left for the step to refuse."""
         self._check_snapshot()
         if isinstance(loss, tracing.Traced) and (model := self.model()) is not None:
-            tracing.check_loss(loss, reduction, vouched=self.payer.vouched)
+            losses.check_loss(loss, reduction, vouched=self.payer.vouched)
             if reduction:  # A ghost pass never adds two batches' rows.
-                tracing.check_one_batch(model, loss._trace)
+                losses.check_one_batch(model, loss._trace)
             if self.payer.vouched:  # The layers of a packed sequence see fewer rows.
                 check_order(loss, loss._trace.records)
             else:
-                tracing.check_layers(model, loss, batch_first=self.batch_first)
+                losses.check_layers(model, loss, batch_first=self.batch_first)
 
     def note_batches(self, optimizer: DPOptimizer) -> tracing.Trace:
         """Match the gradients that are to join the open sum to their batches, and give the last."""

@@ -23,8 +23,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import FROM_DATA
+from privacy.opacus_bridge.dispatch import MET
 from privacy.opacus_bridge.operations import READING_ATTRIBUTES, Drawn, Mixed, Rows
-from privacy.opacus_bridge.tracing import MET, Trace, Traced, joined, traced
+from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
 
 # The first kind reads at most the shape of a tensor that it is given.
 _FILLS = {torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like}

@@ -1,0 +1,277 @@
+"""Runs each torch operation on a traced tensor, and works out the layout of its result."""
+
+import math
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge import generators
+from privacy.opacus_bridge.constants import BY_POSITION, FROM_DATA, common_row
+from privacy.opacus_bridge.operations import (
+    BATCH_STATISTICS,
+    Call,
+    Drawn,
+    Layout,
+    Mixed,
+    Reduced,
+    Rows,
+    foreign_among,
+    hides_values,
+    is_alias,
+    is_linear,
+    layout_after,
+    nodes_from,
+    proven_mixing,
+    readings,
+    row_axes,
+    takes_batch_statistics,
+)
+from privacy.opacus_bridge.tracing import (
+    ANOTHER,
+    READ,
+    Trace,
+    Traced,
+    caller,
+    is_narrow,
+    is_private,
+    note_write,
+    refuse_writes,
+    traced,
+    written_layout,
+)
+
+RERUNS: list[nn.Module] = []  # The layer whose per-record gradients are being computed just now.
+MET = "privacy"  # Under this key, a node lists the untraced values that it has joined to weights.
+NARROW_MEAN = (
+    "a mean in half precision rounds every record's gradient by the size of the batch. Compute "
+    "the loss from `outputs.float()`"
+)
+_OPENING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class _Signature(NamedTuple):
+    name: str
+    defaults: dict[str, Any]
+    writes: list[str]
+    operands: list[str]  # The arguments that hold values, and not sizes, axes or options.
+    tags: frozenset[torch.Tag]
+
+
+@cache
+def _signature(func: Any) -> _Signature:
+    arguments = func._schema.arguments
+    return _Signature(
+        func.overloadpacket.__name__.removesuffix("_"),
+        {a.name: a.default_value for a in arguments},
+        [a.name for a in arguments if a.alias_info and a.alias_info.is_write],
+        [a.name for a in arguments if re.search("Tensor|number|float", str(a.type))],
+        frozenset(func.tags),
+    )
+
+
+def _read_by(name: str) -> Mixed:
+    if torch.is_inference_mode_enabled():  # There, torch does not break layers into their parts.
+        return Mixed(
+            f"`{name}` cannot be followed under torch.inference_mode(). Use torch.no_grad() instead"
+        )
+    return READ if name == "_local_scalar_dense" else Mixed(f"at `{name}`, {READ.cause}")
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if RERUNS:
+        raise UnaccountableLoop(
+            f"{type(RERUNS[-1]).__name__} has parameters and uses a tensor of the batch that is "
+            "not its input, so Opacus would give each record all of its rows. Join that tensor to "
+            "the input, or use it outside the layer"
+        )
+    name, defaults, writes, operands, tags = _signature(func)
+    named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    if name == "as_strided" and is_alias(named):
+        name = "alias"
+    values = [
+        (key, each)
+        for key in operands
+        for each in (named[key] if isinstance(named[key], list | tuple) else (named[key],))
+        if each is not None
+    ]
+    inputs = [(key, each) for key, each in values if isinstance(each, Traced)]
+    private = [each for _, each in inputs if not isinstance(each._layout, Drawn)]
+    trace = (private or [inputs[0][1]])[0]._trace
+    if torch._C._current_graph_task_id() != -1 and not trace.in_backward_code:
+        trace.escape = trace.escape or READ  # The results of a backward pass are not traced.
+        if private and not trace.in_own_pass:
+            trace.note_read()
+        return func(*args, **kwargs)
+    if named.get("training") and "running_mean" in named:  # Its schema does not say so.
+        writes = ["running_mean", "running_var"]
+    written = [each for key, each in values if key in writes]
+    if outside := [each for each in written if not isinstance(each, Traced)]:
+        if not private:
+            return func(*args, **kwargs)
+        refuse_writes(outside)
+    seen: list[tuple[str, Tensor, Any]] = [(key, each, each._layout) for key, each in inputs]
+    if torch.Tag.inplace_view in tags and name != "set":  # Its input changes only in shape.
+        seen, written = [(key, each.detach(), layout) for key, each, layout in seen], []
+    if torch.Tag.nondeterministic_seeded in tags:
+        generators.keep_secret()
+        kwargs = kwargs | {"generator": None} if "generator" in kwargs else kwargs
+    out = func(*args, **kwargs)
+    if name.startswith("new_") or name == "is_same_size":  # These read no value.
+        like = seen[0][2]
+        if name == "new_empty" and isinstance(like, Rows) and out.ndim == args[0].ndim:
+            same_rows = out.shape[like.axis :][:1] == args[0].shape[like.axis :][:1]
+            return traced(out, trace, like) if same_rows else out  # As for a channel's dropout.
+        return out
+
+    first = out[0] if isinstance(out, list | tuple) and out else out
+    call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
+    floating = isinstance(first, Tensor) and first.is_floating_point()
+    if name == "detach" or outside or not (floating and torch.is_grad_enabled()):
+        trace.note_results(each for _, each in values)
+    if outside or not hides_values(call):
+        opens = bool(outside or tags & _OPENING) or not isinstance(first, Tensor)
+        for each in private:
+            each._trace.note_read(_read_by(name), opens=opens)
+    mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
+    constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
+    mixed += [
+        written_layout(v, trace) for _, v in constants if isinstance(v, Tensor) and is_private(v)
+    ]
+    given = [(k, v) for k, v in constants if isinstance(v, Tensor) or v != defaults[k]]
+    layout: Layout
+    if any(each._trace is not trace for each in private):
+        layout = ANOTHER
+    elif any(trace.constants.is_data(each) for _, each in constants):
+        layout = FROM_DATA
+    elif mixed or trace.escape or not isinstance(first, Tensor):
+        layout = foreign_among(*mixed, trace.escape) or (*mixed, trace.escape or READ)[0]
+    else:
+        stale = {id(each) for _, each in inputs if each._trace is not trace}
+        seen = [(key, each, Drawn(()) if id(each) in stale else was) for key, each, was in seen]
+        own = private or any(getattr(each, "requires_grad", False) for _, each in values)
+        if trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
+            layout = Rows(0) if own else Drawn(())
+            for _, value in given + [each[:2] for each in seen if id(each[1]) in stale]:
+                layout = _admitted(call, trace, layout, value, counted=False)
+        else:
+            ways = [seen] if len(private) == len(seen) else readings(call, seen)
+            place = caller(4)
+            found = [_layout_with(call, trace, way, given, place) for way in ways]
+            if own:
+                layout = min(found, key=lambda each: isinstance(each, Mixed), default=BY_POSITION)
+            else:
+                axes = tuple(each for each in found if isinstance(each, Rows))
+                layout = (not axes and foreign_among(*found)) or Drawn(axes)
+    if statistics := takes_batch_statistics(call, seen):
+        layout = BATCH_STATISTICS
+    if trace.vouched and isinstance(layout, Mixed) and not layout.foreign:
+        if trace.records > 1 and not trace.square:
+            layout = proven_mixing(call, seen, layout)
+        layout = _with_any(call, trace, layout, [value for _, value in given])
+    if isinstance(first, Tensor) and is_narrow(first):
+        trace.narrow = True
+        layout = Mixed(NARROW_MEAN) if layout == Reduced("mean") else layout
+    trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
+    gradients = [key for key, each in inputs if each._is_gradient]
+    if gradients and not is_linear(name, gradients, len(inputs)):
+        layout = Mixed(f"`{name}` is not linear in the gradient")
+    for each in written:
+        # Other views of that memory stay right only if each record has stayed in its place.
+        if not isinstance(each, Traced) or isinstance(layout, Mixed) or each._layout != layout:
+            note_write(each, trace, layout)
+    if outside and not statistics:
+        return out
+    return traced(out, trace, layout, is_gradient=bool(gradients))
+
+
+def _layout_with(
+    call: Call, trace: Trace, inputs: list[Any], constants: list[Any], place: tuple[str, int]
+) -> Layout:
+    """The layout of a result. Inputs that have no layout count among the constants."""
+    sources = [each for each in inputs if each[2]]
+    layout = layout_after(call, sources)
+    # torch's losses take their own means.
+    in_loss = layout == Reduced("sum") and place[0] == F.__name__ and call.name == "div"
+    counted = trace.counted or in_loss
+    certain = place == trace.counted_at or in_loss
+    for key, value in constants + [each[:2] for each in inputs if not each[2]]:
+        if isinstance(layout, Mixed):
+            break
+        scales = counted and call.name in ("mul", "div")
+        layout = (
+            scales
+            and trace.constants.by_size(
+                call.name, layout, value, call.records, certain=certain, telling=trace.telling
+            )
+        ) or _with_constant(call, trace, sources[0], layout, key, value, counted=counted)
+    return layout
+
+
+def _with_constant(
+    call: Call, trace: Trace, source: Any, layout: Layout, key: str, value: Any, *, counted: bool
+) -> Layout:
+    """The layout of a result that takes this untraced value, as well as a traced `source`."""
+    if isinstance(value, Tensor):
+        for rows in row_axes(call, key, value, source) if isinstance(source[2], Rows) else ():
+            if call.name == "index" and source[0] == "self" and value is _first_index(call, source):
+                return layout  # `rows[arange(n), labels]`, whose order has been checked.
+            if (row := common_row(value, rows, call.records)) is None:
+                return BY_POSITION
+            value = value if value.requires_grad else row
+            break
+    return _admitted(call, trace, layout, value, counted=counted)
+
+
+def _admitted(
+    call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool, sized: bool = False
+) -> Layout:
+    """The layout of a result that takes a value which is the same for all of the batch's rows."""
+    adds = call.name in ("add", "sub") and not isinstance(layout, Rows)  # As a penalty does.
+    if isinstance(value, Tensor) and value.grad_fn and not (adds and value.numel() == 1):
+        met = [
+            each
+            for node in nodes_from(value.grad_fn)
+            if node
+            for each in node.metadata.get(MET, ())
+        ]
+        layout = _with_any(call, trace, layout, met)
+    opened = sized or (trace.vouched and trace.opened)
+    return trace.constants.admit(call.name, layout, value, counted=counted, opened=opened)
+
+
+def _with_any(call: Call, trace: Trace, layout: Layout, values: list[Any]) -> Layout:
+    """The same for values whose rows cannot be matched with the records, if they have any."""
+    for value in values:
+        if isinstance(value, Tensor) and is_private(value):
+            layout = foreign_among(layout) or written_layout(value, trace)
+        else:
+            sized = _has_size(value, trace.records)
+            layout = _admitted(call, trace, layout, value, counted=False, sized=sized)
+    return layout
+
+
+def _has_size(value: Any, records: int) -> bool:
+    """Whether an untraced value may follow the batch's size, in code that cannot be followed."""
+    if isinstance(value, Tensor) and value.numel() != 1:
+        return records > 1 and any(size % records == 0 for size in value.shape)
+    size = abs(complex(value.detach() if isinstance(value, Tensor) else value))
+    times = max(size, 1 / size) / records if 0 < size < math.inf else 1
+    return records > 1 and math.isclose(times, round(times), rel_tol=1e-6)
+
+
+def _first_index(call: Call, source: Any) -> Any:
+    return next(iter(call.args["indices"][source[2].axis :]), None)
+
+
+@torch.compiler.disable
+def _dispatch(_: Any, func: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with torch._C._DisableTorchDispatch():
+        return _run(func, args, kwargs or {})
+
+
+Traced.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
