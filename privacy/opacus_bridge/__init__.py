@@ -46,8 +46,8 @@ def attach_budget(
         optimizer: The optimizer that `make_private` returned.
         data_loader: The loader that `make_private` returned.
         budget: A budget, or a ledger to charge. Given the budget that the model already has, the
-            bridge carries on with the same ledger. Any other model needs a ledger once this
-            process has trained on any of these records.
+            bridge carries on with the same ledger. A copy of a model that has been trained on
+            these records needs that ledger.
         client: Who pays, if the ledger has several clients.
         channel: The name under which steps are charged.
         gate: The gate to freeze at the first step, if the ledger has none yet. A `"plan"` admits

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import (
     clipping,
+    copies,
     draws,
     generators,
     gradients,
@@ -70,19 +71,14 @@ def follow(
     if "pre_step" in vars(optimizer) and not unmetered:
         raise UnaccountableLoop("this optimizer already has a budget, or a replaced pre_step")
     sampler = draws.WatchedSampler.of(loader, vouched=payer.vouched)
-    records = holdings.Records(loader.dataset)
-
-    def check_account() -> None:
-        if payer.bare and not payer.ledger.charges:
-            records.check_untrained()
-
-    if not inherited:
-        check_account()
     holdings.claim(payer.ledger, payer.client, loader.dataset)
     meter = Meter(optimizer, sampler, payer)
     module: Any = meter.model()
     if any(map(tracing.is_private, module.parameters())):
         raise UnaccountableLoop("this model has learned from private batches with no noise")
+    records = holdings.Records(loader.dataset, copies.marks(module.parameters()))
+    if payer.bare and not (inherited or payer.ledger.charges):
+        records.check_fresh()
     if earlier := _earlier_meter(optimizer):
         sampler.constants.inherit(earlier.sampler.constants)
     loops = holdings.Account.of(payer.ledger).loops
@@ -112,7 +108,6 @@ def follow(
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
         with dropped_on_error(optimizer):
-            check_account()
             meter.charge(optimizer)
         add_secret_noise(optimizer)
         clipping.note_samples(optimizer, trace)

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.ledger import Ledger
+from privacy.opacus_bridge import copies
 from privacy.opacus_bridge.constants import Constants
 from privacy.opacus_bridge.generators import reachable
 from privacy.subsets import base_rows
@@ -26,7 +27,7 @@ from privacy.subsets import base_rows
 _FROM_DATA_LOADER = DPDataLoader.from_data_loader.__func__
 _ACCOUNTS: "weakref.WeakKeyDictionary[Ledger, Account]" = weakref.WeakKeyDictionary()
 _FILES: dict[Path | None, "Account"] = {}  # For a ledger that is opened again.
-_TRAINED = WeakIdKeyDictionary()  # By what holds records: the places in it that have had steps.
+_TRAINED = WeakIdKeyDictionary()  # By what holds records: the places in it, for each start.
 _LENGTH_READ = WeakIdKeyDictionary()  # The batch samplers whose true length the program has had.
 IMPORT_FIRST = "import privacy.opacus_bridge before you call make_private"
 
@@ -52,9 +53,13 @@ class Account:
 
 
 class Records:
-    """The records of a data set, known by their places in the objects and memory that hold them."""
+    """The records of a data set, known by their places in the objects and memory that hold them.
 
-    def __init__(self, dataset: Any) -> None:
+    `start` marks the weights with which a model begins to train on them.
+    """
+
+    def __init__(self, dataset: Any, start: copies.Marks) -> None:
+        self._start = start
         self._places: list[tuple[Any, Any]] = []
         for base, runs in base_rows([dataset]):
             rows = np.concatenate(runs)
@@ -66,20 +71,28 @@ class Records:
                     first = each.storage_offset()
                     self._places.append((each.untyped_storage(), first + rows * each.stride(0)))
 
-    def check_untrained(self) -> None:
-        """Weights carry no trace, so any model may hold what an earlier run has learned."""
-        if any(np.isin(places, _TRAINED.get(holder, ())).any() for holder, places in self._places):
+    def check_fresh(self) -> None:
+        """Refuse copied weights that may hold what an earlier run learned from these records."""
+        copied = copies.copied_among(self._start)
+        earlier = [
+            start
+            for holder, places in (self._places if copied else ())
+            for start, theirs in _TRAINED.get(holder, {}).items()
+            if np.isin(places, theirs).any()
+        ]
+        if earlier and copied.difference(*earlier):
             raise UnaccountableLoop(
-                "these records have already been trained on, and a new Budget would leave out that "
-                "spend. For a total, as over copies of a model, attach one and the same "
-                "Ledger(budget) each time. For a separate account of a fresh model, pass a new "
-                'Ledger(budget), with gate="plan" for as many steps as a Budget gives'
+                "these records have been trained on under another budget, and this model's weights "
+                "were copied or loaded, so they may hold that run's spend. Attach one and the "
+                "same Ledger(budget) in every round. To keep a separate account, pass a new Ledger"
             )
 
     def note_step(self) -> None:
+        copies.note_step()
         while self._places:
             holder, places = self._places.pop()
-            _TRAINED[holder] = np.union1d(_TRAINED.get(holder, places), places)
+            runs = _TRAINED.setdefault(holder, {})
+            runs[self._start] = np.union1d(runs.get(self._start, places), places)
 
 
 def from_data_loader(cls: Any, data_loader: Any, *args: Any, **options: Any) -> Any:

@@ -35,6 +35,7 @@ from torch.utils.hooks import BackwardHook
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import (
     backward_code,
+    copies,
     draws,
     following,
     generators,
@@ -86,6 +87,7 @@ def _wrap_all() -> None:
     _wrap(ReduceLROnPlateau, "step", _plateau_step)
     register_module_buffer_registration_hook(_refuse_private_state)
     register_module_parameter_registration_hook(_refuse_private_state)
+    register_module_parameter_registration_hook(copies.note_new)
     register_optimizer_step_pre_hook(following.refuse_unpaid_step)
     register_optimizer_step_post_hook(following.use_up_payment)
 
@@ -135,10 +137,12 @@ def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
     for name in *layer._parameters, *layer._buffers:
         _refuse_private_state(layer, name, state.get(prefix + name))
     original()
+    copies.note_loaded(p for name, p in layer._parameters.items() if prefix + name in state)
 
 
 def _deep_copy(parameter: torch.nn.Parameter, original: Callable[[], Any]) -> Any:
     tracing.note_copy(parameter, made := original())
+    copies.note_copied(parameter)
     return made
 
 
@@ -156,6 +160,8 @@ def _script(module: torch.nn.Module, original: Callable[[], Any]) -> Any:
 
 
 def _reduce(owner: Any, original: Callable[[], Any]) -> Any:
+    if isinstance(owner, torch.nn.Parameter):
+        copies.note_copied(owner)
     return saving.without_records(owner, original()) if owner in FOLLOWED else original()
 
 

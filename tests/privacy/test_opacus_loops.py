@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from opacus import PrivacyEngine
+from opacus.validators import ModuleValidator
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
@@ -283,19 +284,41 @@ def test_a_new_clip_in_a_later_make_private_must_be_declared_public(copied):
 
 
 @pytest.mark.parametrize("records", ["same", "subset", "same tensors", "list"])
-def test_a_new_budget_is_refused_for_records_that_have_been_trained_on(records):
-    data = TensorDataset(X.clone(), Y.clone())
+@pytest.mark.parametrize("how", ["deep copy", "loaded", "pickled"])
+def test_a_new_budget_is_refused_for_a_copy_that_may_hold_an_earlier_spend(how, records):
+    data, shared = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
     data = [(x.clone(), int(y)) for x, y in data] if records == "list" else data
-    first, early = (Loop(data=Subset(data, range(8)), budget=BUDGET) for _ in range(2))
-    first.train(steps=1)
-    early.refuses("same Ledger", charges=0)
-    Loop(data=Subset(data, range(8, RECORDS)), budget=BUDGET).train(steps=1)
+    first = Loop(copy.deepcopy(shared), data=Subset(data, range(8)), budget=BUDGET).train(steps=1)
+    for mean, trained in zip(shared.parameters(), first.net.parameters(), strict=True):
+        mean.data = (mean.data + trained.data) / 2
+
+    def copied():
+        if how != "loaded":
+            return copy.deepcopy(shared) if how == "deep copy" else ModuleValidator.fix(shared)
+        (local := nn.Linear(4, 2)).load_state_dict(shared.state_dict())
+        return local
+
+    Loop(copied(), data=Subset(data, range(8, RECORDS)), budget=BUDGET).train(steps=1)
     data = Subset(data, [0, 7]) if records == "subset" else data
     data = TensorDataset(*data.tensors) if records == "same tensors" else data
+    data = Subset(data, range(2))
     with pytest.raises(UnaccountableLoop, match="same Ledger"):
-        Loop(data=data, budget=BUDGET)
-    assert Loop(data=data, budget=first.ledger).train(steps=1).ledger.charges == 2
-    assert Loop(data=data, budget=Ledger(BUDGET), clip=2).train(steps=1).ledger.charges == 1
+        Loop(copied(), data=data, budget=BUDGET)
+    assert Loop(copied(), data=data, budget=first.ledger).train(steps=1).ledger.charges == 2
+
+
+def test_each_model_of_a_search_states_its_own_run():
+    data, template = TensorDataset(X.clone(), Y.clone()), nn.Linear(4, 2)
+
+    def pretrained():
+        net = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
+        net[0].load_state_dict(template.state_dict())
+        return net
+
+    makers = pretrained, lambda: copy.deepcopy(template), lambda: copy.deepcopy(nn.Linear(4, 2))
+    makers += (lambda: ModuleValidator.fix(nn.Linear(4, 2)),)
+    for clip, make in enumerate(2 * makers, 1):
+        assert Loop(make(), data=data, budget=BUDGET, clip=clip).train(steps=1).ledger.charges == 1
 
 
 @pytest.mark.parametrize("opened_again", [False, True])
