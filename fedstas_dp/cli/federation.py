@@ -136,7 +136,7 @@ def _report(arguments: argparse.Namespace) -> int:
     """show a site's spend, or check a server's report against it (exit 1 if they disagree)"""
     from pydantic import ValidationError
 
-    from fedstas_dp.flower.client.report import compare, site_report
+    from fedstas_dp.flower.client.report import compare, protected, site_report
     from privacy import Report
 
     own = site_report(arguments.folder)
@@ -146,8 +146,9 @@ def _report(arguments: argparse.Namespace) -> int:
         lines = [
             f"Site       {own.site}",
             f"Guarantee  {promise or 'none: the noise is repeatable'}",
-            f"Protects   one {own.promise.unit}{own.promise.assumes}",
+            f"Protects   {protected(own.promise)}",
             f"Against    {own.promise.observer}",
+            *(f"Outside    {each}" for each in own.promise.outside),
             f"Spend      {own.spend:.4g} (bookkeeping)",
             *(
                 f"Run        {r.terms.run}: {len(r.charges)} releases, {r.spend:.4g}"

@@ -78,7 +78,7 @@ class Site:
             if charge.mechanism.kind == "geometric" and charge.released is not None:
                 self._remember(charge.clients, charge.released)
 
-    def reachable(self) -> NDArray[np.bool_]:
+    def reachable(self, to_evaluate: bool = False) -> NDArray[np.bool_]:
         return np.ones(len(self.ledger), dtype=bool)
 
     def freeze(self, gate: Gate) -> None:

@@ -72,8 +72,11 @@ def read_splits(
             f"It holds {', '.join(found) or 'nothing'}"
         )
     splits = [(np.asarray(found[f"x{part}"]), np.asarray(found[f"y{part}"])) for part in parts]
+    if len(splits) > 1 and all(array.shape[:1] == (0,) for array in splits[0]):
+        splits[0] = splits[1][0][:0], splits[1][1][:0]  # Empty lists have no type or row shape.
     for part, (x, y) in zip(parts, splits, strict=True):
-        if x.dtype.kind not in "biuf" or x.ndim < 2 or not x.size or y.shape[:1] != x.shape[:1]:
+        filled = x.size if part == "_test" else math.prod(x.shape[1:])
+        if x.dtype.kind not in "biuf" or x.ndim < 2 or not filled or y.shape[:1] != x.shape[:1]:
             raise DataError(
                 f"{path}: x{part} must hold a row of numbers for each entry of y{part}, but is "
                 f"{x.dtype} of shape {x.shape} against {y.shape}"
@@ -175,7 +178,7 @@ def _label_hashes(y: np.ndarray) -> np.ndarray:
 
 def _ids(found: dict[str, np.ndarray], name: str, rows: int, config: DataConfig, path: Path) -> Ids:
     given = found.get(name.lower())
-    if given is None or given.shape != (rows,) or given.dtype.kind not in "iuSU":
+    if given is None or given.shape != (rows,) or (rows and given.dtype.kind not in "iuSU"):
         raise DataError(
             f"{path}: {name!r} must be an array with an integer or a string for each row"
         )
@@ -187,7 +190,7 @@ def _ids(found: dict[str, np.ndarray], name: str, rows: int, config: DataConfig,
         for row in np.flatnonzero(mask):
             raise DataError(f"{path}, {name}[{row}]: {spellings[places[row]][:60]!r} {reason}")
 
-    rounded = np.array([bool(re.match(ROUNDED_CODE, text)) for text in spellings])
+    rounded = np.array([bool(re.match(ROUNDED_CODE, text)) for text in spellings], bool)
     refuse(rounded[places], "is a code that has lost digits")
     return Ids(spellings, places, refuse, missing_ids(), config.exact_ids)
 

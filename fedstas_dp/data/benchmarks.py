@@ -141,7 +141,7 @@ def read_cifar(config: DataConfig, path: Path, unit: Unit, split: Split) -> Data
     def rows(names: list[str]) -> Arrays:
         for name in names:
             size = (folder / name).stat().st_size
-            if not size or size % width:
+            if size % width or (name == test and not size):
                 raise DataError(f"{folder / name} is cut short: a record takes {width} bytes")
         raw = np.concatenate([np.fromfile(folder / name, np.uint8) for name in names])
         raw = raw.reshape(-1, width)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstas_dp.config.data import POOLED, DataConfig, Unit
 from fedstas_dp.data import cells, log
-from fedstas_dp.data.identity import whole_number
+from fedstas_dp.data.identity import plain_id, whole_number
 from fedstas_dp.data.public import ClientList
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.spelling import canonical
@@ -19,12 +19,16 @@ _SOURCES = {"declared": "is declared", "public rows": "comes from public rows"}
 
 
 class Clients(NamedTuple):
-    """The names, each row's index among them (or -1 to leave it out), and what the report says."""
+    """The names, each row's index among them (or -1 to leave it out), and what the report says.
+
+    `homes` numbers the client that each row itself names, whether it is on the list or not.
+    """
 
     names: tuple[str, ...]
     owners: np.ndarray
     source: ClientList
     note: str
+    homes: np.ndarray
 
 
 def by_column(
@@ -42,7 +46,8 @@ def by_column(
     owners = _matched(values, names, cells.markers(private))[places]
     absent = "is missing, and every row needs a client. If it is a name, change data.missing"
     private.refuse(owners == cells.MISSING, column, absent)
-    return _with_unlisted(names, owners, unit, "declared" if config.client_names else "public rows")
+    source: ClientList = "declared" if config.client_names else "public rows"
+    return _with_unlisted(names, owners, _numbered(values)[places], unit, source)
 
 
 def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit) -> Clients:
@@ -57,11 +62,17 @@ def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit)
     if count > 1:
         raise DataError(f"data.path has {count} files for the client {name!r}; keep one")
     names = _declared(config) or cells.in_order(files)
-    owners = _matched(files, names)[private.files()]
+    owners, homes = _matched(files, names)[private.files()], _numbered(files)[private.files()]
     if config.client_names:
-        return _with_unlisted(names, owners, unit, "declared")
+        return _with_unlisted(names, owners, homes, unit, "declared")
     note = "The list of clients, from the names of their files, is public."
-    return Clients(tuple(names), owners, "file names", note)
+    return Clients(tuple(names), owners, "file names", note, homes)
+
+
+def _numbered(values: list[str]) -> np.ndarray:
+    """A number for each value, the same in any spelling, and in an order that needs no list."""
+    keys = [plain_id(canonical(value)) for value in values]
+    return cells.match(keys, cells.in_order(keys))
 
 
 def _matched(values: list[str], names: list[str], absent: Iterable[str] = ()) -> np.ndarray:
@@ -102,7 +113,9 @@ def _in_public_rows(tables: Sequence[RawTable], column: str) -> list[str]:
     )
 
 
-def _with_unlisted(names: list[str], owners: np.ndarray, unit: Unit, source: ClientList) -> Clients:
+def _with_unlisted(
+    names: list[str], owners: np.ndarray, homes: np.ndarray, unit: Unit, source: ClientList
+) -> Clients:
     """Pool the rows of unlisted clients, or leave them out where the unit is a client.
 
     A pooled client's update would be clipped as a whole. Removing one of the real clients in it
@@ -122,5 +135,5 @@ def _with_unlisted(names: list[str], owners: np.ndarray, unit: Unit, source: Cli
     note = f"The list of clients {_SOURCES[source]}, and is public. "
     note += f"Rows of any other client {outcome}."
     if unit == "client":
-        return Clients(tuple(names), np.where(unlisted, -1, owners), source, note)
-    return Clients((*names, POOLED), np.where(unlisted, len(names), owners), source, note)
+        return Clients(tuple(names), np.where(unlisted, -1, owners), source, note, homes)
+    return Clients((*names, POOLED), np.where(unlisted, len(names), owners), source, note, homes)

@@ -31,6 +31,7 @@ class Dataset:
         persons: A number for each row's person, where the unit is a person.
         names: The clients, where the data brings its own.
         owners: Each row's index into `names`. A row with -1 is left out.
+        homes: A number for the client that each row itself names, on the list or not.
         client_list: Where `names` came from.
         private_files: The files of a table or of images that hold private rows.
         public_files: The files that the user named as public.
@@ -50,6 +51,7 @@ class Dataset:
     persons: np.ndarray | None = None
     names: tuple[str, ...] = ()
     owners: np.ndarray | None = None
+    homes: np.ndarray | None = None
     client_list: ClientList = "simulated"
     private_files: Sequence[Path] = ()
     public_files: Sequence[Path] = ()

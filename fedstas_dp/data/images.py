@@ -22,6 +22,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
 )
 DEFAULT_SIZE = 32
+FROM_FOLDERS = "The names of the class folders are taken as public."
 MAX_VALUES = 2**30
 _SPLIT_LIKE = re.compile(
     r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval(uation)?|holdout)"
@@ -54,6 +55,9 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
 
     size = config.image_size or DEFAULT_SIZE
     files, test_files = _listed(path, labels), _listed(test_folder, labels) if test_folder else []
+    for folder, found in (path, files or config.labels), (test_folder, test_files):
+        if folder and not found:
+            raise DataError(f"{folder} holds no images in class folders")
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
     for label in np.flatnonzero(np.bincount(targets) == 1) if not config.labels else ():
@@ -67,7 +71,7 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     identities = numbered(contents, None if unit == "client" else mix(contents, targets))
     keys = mix(identities, hashes(map(os.fsencode, labels))[targets])
     chosen, rest = split(identities, config, "public_fraction", keys)
-    notes = [] if config.labels else ["The names of the class folders are taken as public."]
+    notes = [] if config.labels else [FROM_FOLDERS]
     test, published = None, {}
     if test_folder:
         if config.public_fraction:
@@ -115,7 +119,7 @@ def training_folder(path: Path, labels: tuple[str, ...]) -> Path | None:
     train = _split_folder(path, "train") if path.is_dir() else None
     inner = {folder.name for folder in _entries(train, folders=True)} if train else set()
     is_class = train and train.name in labels and inner.isdisjoint(labels)
-    return train if inner and not is_class else None
+    return train if (inner or labels) and not is_class else None
 
 
 def _split_folder(path: Path, split: str) -> Path | None:
@@ -163,8 +167,6 @@ def _listed(root: Path, labels: list[str]) -> list[tuple[Path, int]]:
             raise DataError(f"{folder} is not among the classes in data.labels")
         label = labels.index(folder.name)
         files += [(file, label) for file in files_in(folder)]
-    if not files:
-        raise DataError(f"{root} holds no images in class folders")
     return files
 
 

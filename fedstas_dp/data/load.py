@@ -1,5 +1,6 @@
 """From a `[data]` section to a federation's records."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ def load(
     sites_per_person: int | None = None,
     table: Any = None,
     public_rows: np.ndarray | None = None,
+    unpooled: bool = False,
 ) -> FederatedData:
     """Read and encode the data, and give each row to its client.
 
@@ -38,12 +40,15 @@ def load(
         table: A data frame to read in place of the file at `data.path`.
         public_rows: The only rows that may be taken as public, as in `Placement.public`. A run
             gives those of its shared ledger.
+        unpooled: Whether `sites_per_person` counts each unlisted client on its own. Sites that read
+            one table then agree on where a person stays, whichever clients they list.
     """
     if unit == "person" and config.person_column is None:
         raise DataError("unit = 'person' needs data.person_column, in a table or an .npz file")
     choose = split if public_rows is None else split_among(public_rows)
     try:
         dataset = _checked(read(config, unit, choose, table), config, unit)
+        dataset = _limited(dataset, sites_per_person) if unpooled else dataset
         data = deal(dataset, config, seed, unit, sites_per_person, choose)
         del dataset
     except MemoryError:
@@ -71,6 +76,15 @@ def _checked(dataset: Dataset, config: DataConfig, unit: Unit) -> Dataset:
         for where, marks in dataset.published.items():
             check_apart(dataset.protected, marks, where)
     return dataset
+
+
+def _limited(dataset: Dataset, sites_per_person: int | None) -> Dataset:
+    """Leave out a person's rows beyond the limit, among the clients that those rows name."""
+    homes, owners = dataset.homes, dataset.owners
+    if homes is None or owners is None or dataset.persons is None:
+        return dataset
+    kept = arrange(homes, int(homes.max(initial=0)) + 1, dataset.persons, sites_per_person)[0]
+    return replace(dataset, owners=np.where(np.isin(np.arange(len(homes)), kept), owners, -1))
 
 
 def _read(config: DataConfig, unit: Unit, split: Split, table: Any) -> Dataset:

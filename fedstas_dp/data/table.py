@@ -164,6 +164,7 @@ def read_table(
         persons=np.unique(identities, return_inverse=True)[1] if unit == "person" else None,
         names=clients.names if clients else (),
         owners=clients.owners if clients else None,
+        homes=clients.homes if clients else None,
         client_list=clients.source if clients else "simulated",
         private_files=private_files,
         protected=protected,

@@ -10,7 +10,6 @@ from pathlib import Path
 from fedstas_dp.config.files import load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.public import PublicData
-from fedstas_dp.data.records import FederatedData
 from fedstas_dp.engine.folder import stored_header
 from fedstas_dp.engine.job import Job
 from fedstas_dp.engine.results import Result
@@ -19,6 +18,7 @@ from fedstas_dp.engine.version1 import Handover
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.files import write_whole
 from fedstas_dp.flower.encoding import encoding_digest
+from fedstas_dp.flower.public import ServerData
 from fedstas_dp.flower.server.remote import RemoteSites
 from fedstas_dp.flower.server.results import deliver_results
 from fedstas_dp.flower.server.state import ServerState
@@ -47,7 +47,7 @@ Connect = Callable[[Path], AbstractContextManager[Transport]]
 
 def coordinate(
     config: Config,
-    data: FederatedData,
+    data: ServerData,
     connect: Connect,
     out: Path,
     *,
@@ -62,7 +62,6 @@ def coordinate(
     """Train with the sites that `data.public` names, and send them the results.
 
     Args:
-        data: The public facts, and the shape and type of a record. It needs no records.
         wait: Seconds to wait for all sites, before starting with those that are ready.
         timeout: Seconds to wait for a reply.
         allow_refusals: Start even if some sites refuse the run.
@@ -104,8 +103,17 @@ def coordinate(
             return progress.plan or job.dry_run
 
         with connect(out / "private") as transport:
-            encoding = public.encoding or {}
-            sites = RemoteSites(config, transport, ledger, state, terms, plan, encoding, timeout)
+            sites = RemoteSites(
+                config,
+                transport,
+                ledger,
+                state,
+                terms,
+                plan,
+                public.encoding or {},
+                data.shares,
+                timeout,
+            )
             evaluated = not config.holdout or EVALUATION in released_counts(progress)
             sites.finished = len(progress.rounds) == config.rounds and evaluated
             sites.finished |= bool(void_because)

@@ -17,12 +17,13 @@ from fedstas_dp.engine.results import Result
 from fedstas_dp.engine.version1 import leaking_split
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.flower import keys
-from fedstas_dp.flower.client.settings import pin_share, share_of, site_settings
+from fedstas_dp.flower.client.settings import site_settings
 from fedstas_dp.flower.coordinator import coordinate
 from fedstas_dp.flower.processes import Child, free_port
-from fedstas_dp.flower.public import server_data, without_records
+from fedstas_dp.flower.public import ServerData, server_data, without_records
 from fedstas_dp.flower.server.link import GridTransport, superlink
 from fedstas_dp.flower.server.proxy import Endpoint
+from fedstas_dp.flower.shares import pin_share, share_of
 from fedstas_dp.flower.wire import Transport
 
 LOCAL_SITES, LOCAL_ROUNDS, MOST_LOCAL_SITES = 3, 10, 32
@@ -57,7 +58,8 @@ def run_local(config: Config, out: Path, **options: Any) -> Result:
         defaults["sites_per_person"] = config.person_sites
     config = load_config(config, defaults)
     if options.get("resume") and (old := leaking_split(out, config)):
-        return coordinate(config, old[0], _no_sites, out, void_because=old[1], **options)
+        void = ServerData(old[0].records, old[0].public)
+        return coordinate(config, void, _no_sites, out, void_because=old[1], **options)
     data = load(config.data, config.seed, unit=config.unit, sites_per_person=stated)
     names = data.public.names
     if len(names) > MOST_LOCAL_SITES:

@@ -1,6 +1,7 @@
 """The data that the server reads: declared columns and public rows."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,16 +15,29 @@ from fedstas_dp.data.records import FederatedData, Records, offsets_of
 from fedstas_dp.data.schema import fit_encoding
 from fedstas_dp.data.table import feature_columns
 from fedstas_dp.errors import ConfigError, DataError
+from fedstas_dp.flower.shares import deals, own_data_is_not_dealt, share_mark, share_of
 
 
-def without_records(data: FederatedData, names: tuple[str, ...]) -> FederatedData:
-    """The public facts under this client list, and the shape and type of a record."""
+@dataclass(frozen=True, eq=False)
+class ServerData(FederatedData):
+    """The public facts, the shape and type of a record, and the `share_mark` of each dealt site."""
+
+    shares: Mapping[str, str | None] = field(default_factory=dict)
+
+
+def without_records(data: FederatedData, names: tuple[str, ...]) -> ServerData:
+    """What the server keeps of the data, for these sites."""
     inputs, targets = data.records.inputs[:0].clone(), data.records.targets[:0].clone()
     records = Records(inputs, targets, offsets_of([0] * len(names)))
-    return FederatedData(records, replace(data.public, names=names))
+    shares = {
+        name: share_mark(share_of(data.records, k), data.public)
+        for k, name in enumerate(data.public.names)
+        if name in names
+    }
+    return ServerData(records, replace(data.public, names=names), shares=shares)
 
 
-def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> FederatedData:
+def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> ServerData:
     """Of a table, only `public_path` and `test_path`. Of other sources, only the test part."""
     for key in ("public_fraction", "validation_fraction"):
         if getattr(config, key):
@@ -37,10 +51,19 @@ def server_data(config: DataConfig, seed: int, names: tuple[str, ...]) -> Federa
             raise ConfigError(
                 f"the sites {twin!r} and {name!r} could take the same rows; rename one"
             )
-    data = without_records(_table(config) if config.name == "table" else load(config, seed), names)
-    # The sites' own files are private, even where the server's test set is a benchmark's.
-    public = replace(data.public, simulated=False, benchmark=False, client_list="declared")
-    return replace(data, public=public)
+    data = _table(config) if config.name == "table" else load(config, seed)
+    if not deals(config):  # The sites' own files are private, even beside a benchmark's test set.
+        public = replace(data.public, simulated=False, benchmark=False, client_list="declared")
+        return without_records(replace(data, public=public), names)
+    if not data.public.benchmark:
+        raise own_data_is_not_dealt(config)
+    if strangers := [name for name in names if name not in data.public.names]:
+        raise ConfigError(
+            f"data.{config.partition_keys()[0]} deals the benchmark to "
+            f"{', '.join(data.public.names):.200}, and the site {strangers[0]!r} is none of them. "
+            "Leave it out if the sites have their own data"
+        )
+    return without_records(data, names)
 
 
 def _table(config: DataConfig) -> FederatedData:

@@ -12,11 +12,10 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from fedstas_dp.config.base import Settings
 from fedstas_dp.config.features import Features
 from fedstas_dp.config.schema import Config
-from fedstas_dp.data.placement import placing_settings
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.protocol.input_map import InputMap
 from fedstas_dp.protocol.requests import Request
-from privacy import Budget, Gate, Planned, Scope, SubsampledGaussian
+from privacy import Budget, Gate, Gaussian, Planned, Scope, SubsampledGaussian
 from privacy.core.schema import Count, NonNegative
 
 MAX_STEPS = 10_000
@@ -37,7 +36,7 @@ REFUSALS = {
     "simulation": "only one side has a noise_seed",
     "name": "it has another name",
     "encoding": "its features or labels are encoded differently",
-    "partition": "it deals simulated clients with another seed or other data settings",
+    "partition": "it does not hold the share of simulated clients that the run deals to it",
     "model": "its settings do not allow this model, or it builds another",
     "unit": "it protects another unit, or needs a larger sites_per_person",
     "trust": "it needs a stronger trust model, or more colluders",
@@ -120,6 +119,8 @@ class _ToSite(_Header):
 class _InRun(_ToSite):
     next_update: SubsampledGaussian
     """The site says in its reply whether its own budget could pay for this."""
+    evaluation: Annotated[tuple[Gaussian, ...], Field(max_length=2)]
+    """The releases of the private evaluation that follow. The site keeps budget back for them."""
 
 
 class Invitation(_InRun):
@@ -130,8 +131,8 @@ class Invitation(_InRun):
     encoding: dict[str, Any]
     sites: dict[str, Digest]
     """The digest of each site's public key, by name."""
-    partition: dict[str, Any]
-    """The server's `partition_terms`, which bind a site that takes a simulated share."""
+    share: str | None
+    """The `share_mark` of the rows that the server deals to this site."""
 
 
 class ReleaseRequest(_InRun):
@@ -160,7 +161,8 @@ class ReleaseRequest(_InRun):
 
     def common_part(self) -> bytes:
         """All that the members of a cohort must have been told alike. Their masks depend on it."""
-        return self.model_dump_json(exclude={"nonce", "site", "next_update", "position"}).encode()
+        own = {"nonce", "site", "next_update", "evaluation", "position"}
+        return self.model_dump_json(exclude=own).encode()
 
 
 class Results(_ToSite):
@@ -180,7 +182,9 @@ class ReplyHeader(_Header):
     column: Annotated[int, Field(ge=0)] | None = None
     """With the code `encoding`, which of the server's columns the site encodes differently."""
     can_pay: bool = False
-    """Whether the site's own budget affords the message's `next_update`."""
+    """Whether the site's own budget affords the message's `next_update` and `evaluation`."""
+    can_evaluate: bool = False
+    """Whether the message has an `evaluation`, and that budget affords it."""
     session: Token = "0" * 32
     """Drawn anew at each start of the site."""
     min_cohort: Count = 1
@@ -197,13 +201,6 @@ class ReplyHeader(_Header):
 def input_map_digest(input_map: InputMap) -> str:
     arrays = input_map.arrays().values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-
-
-def partition_terms(config: Config, sites: int) -> dict[str, Any]:
-    """The settings that deal rows to simulated clients. Shares that differ in one may overlap."""
-    dealt = {"public_fraction": 0, "validation_fraction": 0}  # Neither moves a user's row.
-    data = config.data.model_copy(update=dealt | {"clients": config.data.clients or sites})
-    return placing_settings(data, config.seed if data.seed is None else data.seed, simulated=True)
 
 
 def check_unit(config: Config) -> None:

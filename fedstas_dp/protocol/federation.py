@@ -43,8 +43,8 @@ class Federation(Protocol):
     ledger: Ledger
     """The charges so far and the released sizes. Nothing in it comes from a raw record."""
 
-    def reachable(self) -> NDArray[np.bool_]:
-        """Which clients can be asked now."""
+    def reachable(self, to_evaluate: bool = False) -> NDArray[np.bool_]:
+        """Which clients can be asked now. Some may have budget left for the evaluation alone."""
         ...
 
     def freeze(self, gate: Gate) -> None:

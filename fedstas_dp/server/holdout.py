@@ -47,7 +47,8 @@ class Holdout:
         for channel in (EVALUATION_RANGE, EVALUATION):
             if channel in released_counts(self._progress):
                 continue
-            willing, mechanism = known.sized & federation.reachable(), self._plan.mechanism(channel)
+            willing = known.sized & federation.reachable(to_evaluate=True)
+            mechanism = self._plan.mechanism(channel)
             if not willing.any():
                 return  # A resumed run may yet reach them.
             if not isinstance(mechanism, Unprotected):

@@ -23,7 +23,8 @@ class Wires:
     """
 
     def __init__(self, folder, settings, own=None, names=NAMES):
-        self.config = load_config({"rounds": 3, "data.clients": 3, **settings})
+        dealt = {} if {"data", "data.path"} & settings.keys() else {"data.clients": 3}
+        self.config = load_config({"rounds": 3, **dealt, **settings})
         self.out, self.names, self.own = folder / "run", names, own or {}
         self.folders = [folder / name for name in names]
         self.sites, self.connections, self.replies = {}, {}, {}

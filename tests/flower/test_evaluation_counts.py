@@ -46,3 +46,19 @@ def test_a_silent_site_stays_charged_and_a_sum_without_it_is_lost(wires, trust):
     result = federation.train()
     assert federation.checked(result) == [0, 1, 0]
     assert bool(result.report.performance.scores) == (trust == "local")
+
+
+@pytest.mark.parametrize("trust", ["local", "distributed"])
+def test_a_site_keeps_enough_of_its_total_for_the_evaluation(wires, trust):
+    def stop(metrics):
+        raise KeyboardInterrupt
+
+    short = {site: {"budget.epsilon": 2.0} for site in range(3)}
+    federation = wires({**HOLDOUT, "trust": trust, "input_statistics": False}, own=short)
+    if trust == "distributed":  # Sites that restart with only that much left come back for it.
+        with pytest.raises(KeyboardInterrupt):
+            federation.train(on_round=stop)
+        federation.restart(0)
+    result = federation.train(resume=trust == "distributed")
+    assert len(result.report.rounds) == 1 and result.report.performance.scores
+    assert federation.checked(result) == [0, 0, 0] and len(result.report.charges[-1].clients) == 3

@@ -2,13 +2,17 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from fedstas_dp import load_config
+from fedstas_dp.cli import main
 from fedstas_dp.client.site import Site
 from fedstas_dp.data.load import load
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.flower import keys
+from fedstas_dp.flower.client.report import site_report
 from fedstas_dp.flower.client.responder import Responder
 from fedstas_dp.flower.client.settings import own_data, site_settings
 from fedstas_dp.flower.public import server_data
@@ -83,9 +87,8 @@ def test_a_local_federation_refuses_changed_data(start, folder, when):
             start("c.csv", change)
 
 
-def test_a_site_keeps_its_share_of_a_simulated_partition(wires, folder):
-    settings = {"data": {**SCHEMA, "path": folder / "c.csv"}, "rounds": 1}
-    federation = wires(settings, folder / ".sites", own={0: {"seed": 1}})
+def test_a_site_keeps_its_share_of_a_simulated_partition(wires):
+    federation = wires({"rounds": 1}, own={0: {"seed": 1}})
     federation.own = {}  # It has joined no run, so it may still change.
     federation.restart(0)
     federation.train()
@@ -95,11 +98,78 @@ def test_a_site_keeps_its_share_of_a_simulated_partition(wires, folder):
         federation.restart(0)
 
 
-@pytest.mark.parametrize("own", [{"seed": 1}, {"data.clients": 4}])
+@pytest.mark.parametrize("own", [{"seed": 1}, {"data.clients": 4}, {"data.clients": None}])
 def test_a_site_that_deals_the_rows_differently_stops_the_run(wires, own):
     federation = wires(own={1: own})
-    with pytest.raises(RunError, match=r"'client-1'.*deals simulated clients.*Nothing is spent"):
+    with pytest.raises(RunError, match=r"'client-1'.*share of simulated.*Nothing is spent"):
         federation.train()
+
+
+def test_a_users_own_rows_are_not_dealt_across_machines(folder):
+    data = {**SCHEMA, "path": folder / "c.csv", "clients": 3}
+    config = load_config({"data": data, "budget.epsilon": 1.0})
+    keys.make_site(folder / ".site", "client-0")
+    with pytest.raises(ConfigError, match="could hold the same row"):
+        Responder(config, folder / ".site")
+    with pytest.raises(ConfigError, match="could hold the same row"):
+        server_data(config.data, 0, ("client-0", "client-1"))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("limit", [1, 2])
+def test_sites_that_read_one_table_agree_on_where_a_person_stays(tmp_path, limit, listed):
+    names, rng = ("north", "south", "west"), np.random.default_rng(0)
+    rows = [f"{k},0,{k},{rng.choice([*names, 'North'])}\n" for k in rng.integers(40, size=160)]
+    (path := tmp_path / "rows.csv").write_text("x,y,patient,site\n" + "".join(rows))
+    data = {**SCHEMA, "path": path, "person_column": "patient", "client_column": "site"}
+    config = load_config({"data": data, "unit": "person", "sites_per_person": limit})
+    own = [
+        load_config(config, {"data.client_names": [name, "west"] * (listed and name != "west")})
+        for name in names
+    ]
+    held = [np.unique(own_data(*site)[0].identities) for site in zip(own, names, strict=True)]
+    counts = np.unique(np.concatenate(held), return_counts=True)[1]
+    assert counts.max() == limit and len(counts) == len({row.split(",")[0] for row in rows})
+
+
+def test_a_sites_report_speaks_only_for_a_persons_rows_at_that_site(tmp_path, capsys):
+    (path := tmp_path / "rows.csv").write_text("x,y,patient\n1,0,p\n")
+    settings = {"data": {**SCHEMA, "path": path, "person_column": "patient"}, "budget.epsilon": 1.0}
+    keys.make_site(site := tmp_path / "north", "north")
+    Responder(load_config(settings | {"unit": "person", "sites_per_person": 2}), site)
+    main(["federation", "report", str(site)])
+    assert "Protects   one person's rows at this site\n" in capsys.readouterr().out
+    promise = site_report(site).promise
+    assert promise.sites_per_person == 1 and "other sites" in promise.outside[-1]
+
+
+@pytest.mark.parametrize("kind", ["npz", "images", "table"])
+def test_the_server_sees_the_same_whatever_rows_a_site_has(wires, tmp_path, kind):
+    pixels = np.random.default_rng(0).integers(255, size=(9, 8, 8, 3), dtype=np.uint8)
+    paths = [tmp_path / f"{rows}.{kind}" for rows in (0, 1, 6)]
+    for path, rows in zip(paths, (0, 1, 6), strict=True):
+        if kind == "npz":
+            test = {"x_test": pixels[-2:], "y_test": [0, 1]}
+            np.savez(path, x_train=list(pixels[:rows]), y_train=[0] * rows, **test)
+            continue
+        (path / "train").mkdir(parents=True)
+        for k in range(rows):
+            if kind == "table":
+                (path / f"{k}.csv").write_text(f"x,y\n{k},0\n")
+                continue
+            (path / "train/0").mkdir(exist_ok=True)
+            Image.fromarray(pixels[k]).save(path / f"train/0/{k}.png")
+    data = {"name": kind, "path": paths[-1], "labels": "0,1", "clients": 1}
+    data |= SCHEMA if kind == "table" else {}
+    own = {k: {"data.path": path, "data.clients": 1} for k, path in enumerate(paths)}
+    federation = wires({"data": data, "rounds": 1, "unit": "client"}, own=own)
+    result = federation.train()
+    assert federation.checked(result) == [0, 0, 0] and len(set(result.report.spends)) == 1
+    assert not [note for note in result.report.notes if note.startswith("Site")]
+    if kind == "images":
+        (paths[-1] / "train/1").mkdir()
+        with pytest.raises(ConfigError, match="must list the classes"):
+            own_data(load_config(federation.config, {"data.labels": []}), "north")
 
 
 def test_a_site_can_spend_its_whole_budget_in_one_round(wires):
@@ -122,7 +192,9 @@ def test_local_sites_share_out_the_rows(folder, path):
     config = load_config({"data": {**SCHEMA, "path": folder / path}})
     whole = load(config.data, config.seed)
     site = load_config(site_settings(config, whole.public.names))
-    held = [row for name in whole.public.names for row in own_data(site, name)[0].inputs.tolist()]
+    held = [
+        row for name in whole.public.names for row in own_data(site, name, True)[0].inputs.tolist()
+    ]
     assert held == whole.records.inputs.tolist()
 
 
@@ -140,6 +212,8 @@ def test_a_site_takes_a_whole_folder_only_when_told_to(folder):
 
 def test_a_benchmark_at_the_server_makes_no_site_public():
     assert not server_data(load_config({}).data, 0, ("a", "b")).public.benchmark
+    dealt = server_data(load_config({"data.clients": 2}).data, 0, ("client-0", "client-1")).public
+    assert dealt.benchmark and dealt.client_list == "simulated"
 
 
 def test_a_site_with_a_changed_file_scores_no_row_that_it_trained_on(wires, tmp_path, monkeypatch):

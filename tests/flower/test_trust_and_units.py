@@ -82,7 +82,7 @@ def test_persons_match_the_simulator(wires, patients, trust):
         settings["training.clip"] = 2.0
     federation = wires(settings, names=("a", "b", "(other)"))
     same_as_simulated(federation, trust == "distributed")
-    assert site_report(federation.folders[0]).promise.sites_per_person == 2
+    assert site_report(federation.folders[0]).runs[0].terms.scope.sites_per_person == 2
 
 
 @pytest.mark.parametrize("trust", ["local", "distributed"])

@@ -10,9 +10,9 @@ from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
 from fedstas_dp.flower.keys import site_name
 from fedstas_dp.flower.wire import ExpectedReleases, RunTerms
-from privacy import Budget, GaussianFilter, Ledger, RenyiFilter, Scope
+from privacy import Budget, GaussianFilter, Ledger, Mechanism, RenyiFilter, Scope
 from privacy.core import renyi
-from privacy.core.costs import Cost, PureCost
+from privacy.core.costs import FIXED_ONE, Cost, PureCost, fixed_cost
 from privacy.core.journal import sync_folder
 from privacy.core.schema import MOST_SHARES
 
@@ -62,6 +62,16 @@ def total_filter(
     }
     cheapest = min(fitted.values(), key=lambda gate: sum(map(gate.measure, costs)) / gate.limit)
     return fitted.get(kind, cheapest).model_copy(update={"shares": MOST_SHARES})
+
+
+def affords(total: Ledger, *mechanisms: Mechanism) -> bool:
+    """Whether the total's filter can pay for all of these, one after another."""
+    gate = total.gate
+    assert isinstance(gate, RenyiFilter | GaussianFilter)
+    if not all(total.can_pay(0, mechanism) for mechanism in mechanisms):
+        return False
+    price = sum(fixed_cost(gate.measure(mechanism.cost)) for mechanism in mechanisms)
+    return bool(price / FIXED_ONE <= total.filter_balances(0)[0])
 
 
 def run_ledger(folder: Path, terms: RunTerms, total: Ledger) -> Ledger:

@@ -19,6 +19,7 @@ _OUTSIDE = (
     "any use of these records that is not charged to this site's folder",
     "floating-point effects: the proof assumes real arithmetic",
 )
+_ELSEWHERE = "what other sites release about the same person, under their own budgets: it adds up"
 
 
 class RunAccount(Settings):
@@ -62,12 +63,28 @@ def site_report(folder: Path) -> SiteReport:
     return SiteReport(
         site=name,
         guarantee=None if total.terms.records == SIMULATED else total.terms.budget,
-        promise=Promise.of(total.terms.scope).model_copy(update={"outside": _OUTSIDE}),
+        promise=_promise(total.terms.scope),
         budget=total.terms.budget,
         gate=total.gate,
         spend=total.spend(),
         runs=tuple(runs),
     )
+
+
+def _promise(scope: Scope) -> Promise:
+    """A site knows no other site's budget, so it speaks only for the rows that it holds."""
+    own = {
+        "neighbours": f"data sets that differ by adding or removing {protected(scope)}",
+        "sites_per_person": 1,
+        "outside": _OUTSIDE + (_ELSEWHERE,) * (scope.unit == "person"),
+    }
+    return Promise.of(scope).model_copy(update=own)
+
+
+def protected(scope: Scope) -> str:
+    """What a site's own guarantee covers."""
+    rows = {"record": "one record", "person": "one person's rows", "client": "all the rows"}
+    return f"{rows[scope.unit]} at this site"
 
 
 class Comparison(Settings):

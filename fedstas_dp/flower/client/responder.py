@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import ValidationError
@@ -15,14 +15,22 @@ from fedstas_dp.config.schema import Config
 from fedstas_dp.data.encoding import Encoding
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.errors import ConfigError, ModelError
-from fedstas_dp.flower.client.accounts import run_holdout, run_ledger, total_filter, total_ledger
+from fedstas_dp.flower.client.accounts import (
+    RUNS,
+    affords,
+    run_holdout,
+    run_ledger,
+    total_filter,
+    total_ledger,
+)
 from fedstas_dp.flower.client.alignment import aligned
 from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
 from fedstas_dp.flower.client.policy import check_request, check_run, own_scope
 from fedstas_dp.flower.client.results import accept_results
-from fedstas_dp.flower.client.settings import SHARE, check_settings, own_data, pin_share
+from fedstas_dp.flower.client.settings import check_settings, own_data
 from fedstas_dp.flower.keys import site_name
+from fedstas_dp.flower.shares import SHARE, pin_share, share_mark
 from fedstas_dp.flower.wire import (
     MESSAGE,
     REFUSALS,
@@ -37,12 +45,11 @@ from fedstas_dp.flower.wire import (
     Results,
     RunTerms,
     is_other_version,
-    partition_terms,
 )
 from fedstas_dp.protocol.federation import Broadcast
 from fedstas_dp.protocol.requests import SizeRequest
 from fedstas_dp.protocol.statistic import Statistic
-from privacy import Budget, BudgetExceeded, Ledger, PrivacyError
+from privacy import Budget, BudgetExceeded, Ledger, Mechanism, PrivacyError
 from privacy.auditing.result import printable
 
 log = logging.getLogger(__name__)
@@ -72,12 +79,11 @@ class Responder:
         self.name, self._config, self._folder = site_name(folder), config, folder
         self._statistics = statistics or {}
         self._peers = Peers(folder, required=config.trust == "distributed")
-        self._records, self._public = own_data(config, self.name)
+        pinned = (folder / SHARE).exists()
+        self._records, self._public = own_data(config, self.name, pinned)
         self._warn_if_empty()
-        dealt = self._public.simulated and config.data.partition_keys()
-        clients = len(self._public.names)
-        self._partition = partition_terms(config, clients) if dealt and clients > 1 else None
-        if (folder / SHARE).exists():
+        self._share = share_mark(self._records, self._public)
+        if pinned:
             pin_share(folder, self._records)
         self._encoding = Encoding.model_validate(self._public.encoding)
         task = self._task(config)
@@ -120,8 +126,12 @@ class Responder:
             arrays = self._release(message, arrays)
         assert self._joined is not None
         total = self._total_for(self._joined.expected, message.terms)
-        can_pay, least = total.can_pay(0, message.next_update), self._config.min_cohort or 1
-        header = ReplyHeader(can_pay=can_pay, session=self._peers.session, min_cohort=least)
+        header = ReplyHeader(
+            can_pay=affords(total, message.next_update, *message.evaluation),
+            can_evaluate=bool(message.evaluation) and affords(total, *message.evaluation),
+            session=self._peers.session,
+            min_cohort=self._config.min_cohort or 1,
+        )
         return header.packet(arrays)
 
     def _total_for(self, expected: ExpectedReleases, terms: RunTerms) -> Ledger:
@@ -138,11 +148,14 @@ class Responder:
         if self._encoder:  # A run names an encoder by its revision, and never by a path.
             own = own.model_copy(update={"features": self._encoder})
         check_run(own, terms, invitation.expected, self._statistics)
-        if self._partition not in (None, theirs := invitation.partition):
-            raise Refusal("partition", f"The run has {theirs}, and this site {self._partition}")
+        if invitation.share != self._share:
+            raise Refusal("partition", "Use the server's data, seed and settings for the partition")
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
-        if not self._total_for(invitation.expected, terms).can_pay(0, invitation.next_update):
+        needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]
+        if invitation.evaluation and (self._folder / RUNS / f"{terms.run}.jsonl").exists():
+            needed = needed[1:]  # A site that has been in the run comes back for its evaluation.
+        if not affords(self._total_for(invitation.expected, terms), *needed):
             raise Refusal("budget")
         if not self._joined or self._joined[:2] != (terms, encoding):
             records = aligned(self._records, self._encoding, encoding)
@@ -156,7 +169,7 @@ class Responder:
                 raise Refusal("model", "The same settings build other layers or frozen weights")
             records = held_out(records, terms.holdout, self._config.data.seed)
             records = task.prepare(records, refuse=False)
-            if self._partition:  # Not sooner, so that a site that was refused can correct its seed.
+            if self._share:  # Not sooner, so that a site that was refused can correct its seed.
                 pin_share(self._folder, self._records)
             ledger = run_ledger(self._folder, terms, self.total)
             site = Site(
@@ -196,6 +209,11 @@ class Responder:
             site.freeze(message.gate)
         if total.gate is None:
             total.freeze(partial(total_filter, expected, terms, self._config.budget.gate))
+        asked: Any = request.mechanism
+        if not isinstance(request, SizeRequest) and request.noise_multipliers:
+            asked = asked.with_noise(request.noise_multipliers[message.position])
+        if message.evaluation and not affords(total, asked, *message.evaluation):
+            raise Refusal("budget", "Too little would be left for the private evaluation")
 
         reply = site.answer(request, message.position, broadcast)
         values = reply.values[:1].reshape(-1)

@@ -1,23 +1,22 @@
 """A site's own settings, which are a few keys of a run's configuration, and the rows they name."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
 
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.images import FROM_FOLDERS
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import FederatedData, Records, offsets_of
-from fedstas_dp.errors import ConfigError, RunError
-from fedstas_dp.files import write_whole
+from fedstas_dp.errors import ConfigError
+from fedstas_dp.flower.shares import deals, own_data_is_not_dealt, share_of
 from fedstas_dp.flower.wire import check_unit
 
-SHARE = "share.sha256"
 SITE_KEYS = (
     "budget.epsilon",
     "budget.delta",
@@ -49,21 +48,44 @@ def check_settings(config: Config) -> None:
     check_unit(config)
 
 
-def own_data(config: Config, name: str) -> tuple[Records, PublicData]:
-    """All the rows or, where the settings deal them to several clients, those of this one."""
+def own_data(config: Config, name: str, pinned: bool = False) -> tuple[Records, PublicData]:
+    """All the rows or, where the data has several clients, those of this one.
+
+    `pinned` says that the rows will be checked against a share that was dealt beforehand.
+    """
+
+    source, table = config.data, None
+    if source.client_column is not None and not source.client_names:
+        source = source.model_copy(update={"client_names": (name,)})
+    if source.name == "table" and source.path and _is_empty_folder(source.path):
+        listed = source.client_names if source.client_column else ()
+        source = source.model_copy(update={"path": source.path / "no file", "client_names": listed})
+        table = pa.table({})
 
     def read(**changes: Any) -> FederatedData:
-        settings = config.data.model_copy(update=changes)
-        return load(settings, config.seed, unit=config.unit, sites_per_person=config.person_sites)
+        return load(
+            source.model_copy(update=changes),
+            config.seed,
+            unit=config.unit,
+            sites_per_person=config.person_sites,
+            table=table,
+            unpooled=not pinned,
+        )
 
-    picked = config.data.client_column is not None and not config.data.client_names
-    data = read(client_names=(name,)) if picked else read()
-    whole = data.public.simulated and not config.data.partition_keys()
-    if whole and data.records.persons is not None:  # A partition could split a person's rows.
-        data = read(clients=1)
+    data = read()
+    if FROM_FOLDERS in data.public.unprotected and not (data.public.benchmark or pinned):
+        raise ConfigError(
+            "data.labels: a site must list the classes, with data.name = 'images'. Taken from its "
+            "folders, they would show the server which classes it has images of"
+        )
+    if data.public.simulated and not deals(config.data):
+        if data.records.persons is not None:  # A partition could split a person's rows.
+            data = read(clients=1)
+        whole = replace(data.records, offsets=offsets_of([len(data.records.targets)]))
+        return whole, replace(data.public, names=(name,))
+    if data.public.simulated and not (data.public.benchmark or pinned):
+        raise own_data_is_not_dealt(config.data)
     names, records = data.public.names, data.records
-    if whole or (data.public.simulated and len(names) == 1):
-        return replace(records, offsets=offsets_of([len(records.targets)])), data.public
     if name not in names:
         raise ConfigError(
             f"data: its clients are {', '.join(names):.200}, and this is {name!r}. "
@@ -72,30 +94,8 @@ def own_data(config: Config, name: str) -> tuple[Records, PublicData]:
     return share_of(records, names.index(name)), data.public
 
 
-def share_of(records: Records, client: int) -> Records:
-    """A copy of one client's rows."""
-    start, stop = records.offsets[client : client + 2]
-    inputs, targets = (part[start:stop].clone() for part in (records.inputs, records.targets))
-    if (persons := records.persons) is not None:
-        persons = persons[(start <= persons) & (persons <= stop)] - start
-    identities = None if records.identities is None else records.identities[start:stop]
-    return Records(inputs, targets, offsets_of([stop - start]), persons, identities)
-
-
-def pin_share(folder: Path, share: Records) -> None:
-    """Tie a site's ledgers to the rows that it was dealt, or refuse other rows than those.
-
-    Dealt again, a row could reach a second site, which would spend a whole budget on it too.
-    """
-    path, rows = folder / SHARE, share.identities
-    digest = share.digest() if rows is None else hashlib.sha256(np.sort(rows).data).hexdigest()
-    if not path.exists():
-        write_whole(path, digest.encode(), 0o600)
-    elif path.read_text() != digest:
-        raise RunError(
-            f"the site in {folder} would hold other rows than it was first dealt, and other sites "
-            "may have spent their budget on them. Use the data and its settings as they were"
-        )
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(file.is_dir() for file in path.rglob("[!.]*"))
 
 
 def site_settings(config: Config, names: Sequence[str]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ class Availability:
     """A site is ready once it has accepted an invitation on its present connection.
 
     One that misses a reply is invited again. A node takes messages in order, so it is not drawn
-    until it has caught up. One that refuses is left alone until it connects anew.
+    until it has caught up. One that refuses is left alone until it connects anew. One that
+    cannot pay for another round stays ready for the evaluation alone.
 
     Args:
         invitation: Makes the invitation for a site.
@@ -55,17 +56,16 @@ class Availability:
         self._barred: dict[int, str] = {}
         self._sent: dict[str, _Sent] = {}
 
-    def ready(self) -> list[int]:
-        """The sites that can be asked now."""
-        self._poll()
-        return self._current(self._ready)
-
-    def gather(self, seconds: float, enough: Callable[[list[int]], bool]) -> list[int]:
+    def gather(
+        self, seconds: float, enough: Callable[[list[int]], bool], to_evaluate: bool
+    ) -> list[int]:
         """Wait until `enough` holds for the ready sites, or every site is ready or has refused."""
         deadline = time.monotonic() + seconds
         while True:
-            ready = self.ready()
+            self._poll()
+            ready = self._current(self._ready)
             decided = len(ready) + len(self._current(self._barred)) == len(self._names)
+            ready = [site for site in ready if to_evaluate or self.headers[site].can_pay]
             if decided or enough(ready) or time.monotonic() >= deadline:
                 return ready
             time.sleep(POLL_SECONDS)
@@ -93,13 +93,13 @@ class Availability:
             if waiting:
                 time.sleep(POLL_SECONDS)
 
-    def withdrawn(self, site: int) -> bool:
-        """Whether the site has refused, or has said that it cannot pay again."""
-        return site in self._barred
-
     def failed(self, site: int, what: str) -> None:
         """Record a failure. The site must accept a new invitation before it is asked again."""
         self._ready.pop(site, None)
+        self.record(site, what)
+
+    def record(self, site: int, what: str) -> None:
+        """Record what a site did, for the log and the report."""
         self._last_failure[site] = what
         self._note(site, what)
         log.warning("Site %r %s", self._names[site], what)
@@ -154,7 +154,11 @@ class Availability:
             self.failed(site, MALFORMED)
             return None
         self._barred.pop(site, None)
-        if header.refused or not header.can_pay:
+        if header.refused == "budget" and not sent.invitation and self.headers[site].can_evaluate:
+            self.headers[site] = self.headers[site].model_copy(update={"can_pay": False})
+            self.record(site, _CANNOT_PAY)
+            return None
+        if header.refused or not (header.can_pay or header.can_evaluate):
             self._ready.pop(site, None)
             self._barred[site] = sent.connection
         if header.refused:

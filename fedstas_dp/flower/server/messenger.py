@@ -1,6 +1,6 @@
 """The server's messages to its sites, and their well-formed replies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fedstas_dp.flower.keys import key_digest
@@ -20,9 +20,9 @@ from fedstas_dp.flower.wire import (
 )
 from fedstas_dp.protocol.federation import Broadcast
 from fedstas_dp.protocol.plan import Plan
-from fedstas_dp.protocol.requests import Request, SizeRequest
-from privacy import Ledger, Mechanism, Planned, SubsampledGaussian
-from privacy.report import EVALUATION_RANGE, UPDATE
+from fedstas_dp.protocol.requests import EvaluationRequest, Request, SizeRequest
+from privacy import GaussianFilter, Ledger, Mechanism, Planned, RenyiFilter, SubsampledGaussian
+from privacy.report import EVALUATION, EVALUATION_RANGE, UPDATE
 
 
 class Messenger:
@@ -31,7 +31,7 @@ class Messenger:
     Args:
         plan: Gives the plan or, before there is one, its dry run.
         encoding: The content of `encoding.json`.
-        partition: The run's `partition_terms`.
+        shares: The `share_mark` of each site that is dealt a share, by name.
         note: Told of each failure, with the site and what it did.
         timeout: Seconds to wait for a reply.
     """
@@ -43,7 +43,7 @@ class Messenger:
         terms: RunTerms,
         plan: Callable[[], Plan],
         encoding: dict[str, Any],
-        partition: dict[str, Any],
+        shares: Mapping[str, str | None],
         note: Callable[[int, str], None],
         timeout: float,
     ) -> None:
@@ -52,7 +52,8 @@ class Messenger:
         self._keys = [key_digest(key) for key in transport.keys]
         self._input_maps: dict[str, str | None] = {}  # The one that each session is known to hold.
         self._last_updates: dict[int, Mechanism] = {}
-        self._charges_read, self._partition = 0, partition
+        self._evaluated: dict[int, set[str]] = {}  # The channels since each site's last update.
+        self._charges_read, self._shares = 0, shares
         columns = [feature["name"] for feature in encoding.get("features", ())]
         self.availability = Availability(
             transport, self._names, self._invitation, note, columns, timeout
@@ -85,8 +86,9 @@ class Messenger:
                 continue
             if digest:
                 self._input_maps[sessions[site]] = digest
-            if sites.withdrawn(site) and self._ledger.can_pay(site, self._next_update(site)):
-                sites.failed(site, f"used up its own budget in round {request.round}")
+            spent = not (sites.headers[site].can_pay or isinstance(request, EvaluationRequest))
+            if spent and self._run_can_pay(site):
+                sites.record(site, f"used up its own budget in round {request.round}")
             yield site, reply
 
     def _invitation(self, site: int) -> Packet:
@@ -99,29 +101,39 @@ class Messenger:
                 cohort=plan.initial.cohort, releases=(*plan.releases, updates)
             ),
             encoding=self._encoding,
-            partition=self._partition,
+            share=self._shares.get(self._names[site]),
             sites=dict(zip(self._names, self._keys, strict=True)),
         ).packet()
 
     def _about(self, site: int) -> dict[str, Any]:
+        for charge in self._ledger.history(start=self._charges_read):
+            self._charges_read += 1
+            for client in charge.clients.tolist():
+                if charge.channel == UPDATE:
+                    self._last_updates[client], self._evaluated[client] = charge.mechanism, set()
+                self._evaluated.setdefault(client, set()).add(charge.channel)
+        to_come = {EVALUATION_RANGE, EVALUATION} - self._evaluated.get(site, set())
         return {
             "site": self._names[site],
             "terms": self._terms,
             "next_update": self._next_update(site),
+            "evaluation": [r.mechanism for r in self._plan().releases if r.channel in to_come],
         }
+
+    def _run_can_pay(self, site: int) -> bool:
+        """Whether the run's own budget has room for another update, before the evaluation."""
+        plan, update = self._plan(), self._next_update(site)
+        if not self._ledger.can_pay(site, update):
+            return False
+        if not isinstance(gate := self._ledger.gate, RenyiFilter | GaussianFilter):
+            return True
+        return bool(
+            gate.measure(update.cost) + plan.reserve <= self._ledger.filter_balances(site)[0]
+        )
 
     def _next_update(self, site: int) -> Any:
         """The likely mechanism of the site's next update. Under a schedule, each has its own."""
-        for charge in self._ledger.history(start=self._charges_read):
-            self._charges_read += 1
-            if charge.channel == UPDATE:
-                self._last_updates |= dict.fromkeys(charge.clients.tolist(), charge.mechanism)
         plan = self._plan()
-        update: Any = plan.update
-        if plan.noise == "by_turns":
-            update = self._last_updates.get(site, update)
-        if plan.initial.holdout and self._ledger.gate and not self._ledger.can_pay(site, update):
-            # Only the evaluation is left, and the site must stay for it.
-            final = plan.mechanism(EVALUATION_RANGE).model_dump(exclude={"kind"})
-            return SubsampledGaussian(rate=1.0, **final)
-        return update
+        return (
+            self._last_updates.get(site, plan.update) if plan.noise == "by_turns" else plan.update
+        )

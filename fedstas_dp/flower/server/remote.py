@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from fedstas_dp.config.schema import Config
 from fedstas_dp.errors import RunError
 from fedstas_dp.flower.server.messenger import Messenger
 from fedstas_dp.flower.server.state import AskedSize, ServerState
-from fedstas_dp.flower.wire import Arrays, RunTerms, Transport, partition_terms
+from fedstas_dp.flower.wire import Arrays, RunTerms, Transport
 from fedstas_dp.protocol.federation import Broadcast, Reply
 from fedstas_dp.protocol.masking import MaskError, unmask
 from fedstas_dp.protocol.plan import Plan
@@ -35,6 +35,7 @@ class RemoteSites:
         state: The file that holds the `ServerState`.
         plan: Gives the plan or, before there is one, its dry run.
         encoding: The content of `encoding.json`.
+        shares: The `share_mark` of each site that is dealt a share, by name.
         timeout: Seconds to wait for a reply, or for enough sites when too many are away.
 
     Attributes:
@@ -50,14 +51,14 @@ class RemoteSites:
         terms: RunTerms,
         plan: Callable[[], Plan],
         encoding: dict[str, Any],
+        shares: Mapping[str, str | None],
         timeout: float,
     ) -> None:
         self.ledger, self.finished = ledger, False
         self._config, self._scope, self._timeout = config, terms.scope, timeout
         self._path, self._state = state, ServerState.load(state, ledger)
-        partition = partition_terms(config, len(ledger))
         self._messenger = Messenger(
-            transport, ledger, terms, plan, encoding, partition, self._note, timeout
+            transport, ledger, terms, plan, encoding, shares, self._note, timeout
         )
         self._availability = self._messenger.availability
         self._settle_sizes(final=False)
@@ -66,7 +67,7 @@ class RemoteSites:
         """Wait for all sites. A run that has spent nothing stops here if one of them refuses."""
         names = [self.ledger.name(site) for site in range(len(self.ledger))]
         log.info("Waiting up to %g s for %d sites", seconds, len(names))
-        ready = self._availability.gather(seconds, lambda _: False)
+        ready = self._availability.gather(seconds, lambda _: False, to_evaluate=True)
         refusals = self._availability.refusals()
         if not self.ledger.charges:
             if refusals and not allow_refusals:
@@ -87,13 +88,13 @@ class RemoteSites:
         """The sites that the ledger holds a charge for."""
         return {site for charge in self.ledger.history() for site in charge.clients.tolist()}
 
-    def reachable(self) -> NDArray[np.bool_]:
+    def reachable(self, to_evaluate: bool = False) -> NDArray[np.bool_]:
         def enough(sites: Collection[int]) -> bool:
             return len(sites) >= self._least_cohort(sites)
 
         ready = np.zeros(len(self.ledger), dtype=bool)
         if not self.finished:
-            ready[self._availability.gather(self._timeout, enough)] = True
+            ready[self._availability.gather(self._timeout, enough, to_evaluate)] = True
         return ready
 
     def freeze(self, gate: Gate) -> None:
