@@ -52,7 +52,7 @@ def calibrate(
 ) -> tuple[Planned, Gate]:
     """`release` at the least noise that fits `budget` beside the others, and the gate for them."""
 
-    budget = Budget(epsilon=budget.epsilon, delta=budget.delta)
+    budget, beside = Budget(epsilon=budget.epsilon, delta=budget.delta), tuple(beside)
 
     def noised(noise: float) -> Planned:
         return release.model_copy(update={"mechanism": release.mechanism.with_noise(noise)})

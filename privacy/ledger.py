@@ -68,8 +68,9 @@ class Ledger(GatedLedger):
             limits = np.array([gate.accounts[0].limit for gate in gates])[balances.group[ids]]
             return np.asarray(limits - (balances.used[1, ids] if balances.gates else 0)) / FIXED_ONE
 
-    def remaining(self, client: Client = 0) -> dict[str, float]:
-        """What is left in each of this client's accounts, keyed by the account's unit."""
+    def remaining(self, client: Client | None = None) -> dict[str, float]:
+        """What is left in each account, by its unit, of this client or the one that spent most."""
+        client = int(self.spends().argmax()) if client is None else client
         with self._current():
             at, balances = self._index.position(client), self._balances
             gates = balances.gates or balances.default_gates(None)
@@ -97,9 +98,9 @@ class Ledger(GatedLedger):
         with self._current():
             return len(self._history)
 
-    def spend(self, client: Client = 0) -> float:
-        """This client's epsilon so far. It is bookkeeping: the guarantee is the budget."""
-        return float(self.spends([client])[0])
+    def spend(self, client: Client | None = None) -> float:
+        """This client's epsilon so far, or the largest. The guarantee is the budget, not this."""
+        return self.largest_spend() if client is None else float(self.spends([client])[0])
 
     def spends(self, clients: Clients = None) -> Floats:
         """`spend` for many clients."""

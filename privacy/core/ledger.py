@@ -105,6 +105,8 @@ class GatedLedger:
     def _as_total(self, total: Self) -> Self:
         if total.terms.clients != self.terms.clients:
             raise LedgerError("the total ledger must list the same clients in the same order")
+        if len({total.terms.records, self.terms.records} - {""}) > 1:
+            raise LedgerError("the total ledger was made for other `records`")
         if not self.terms.scope.implies(total.terms.scope):
             raise LedgerError(
                 f"the total ledger is for {total.terms.scope}, "

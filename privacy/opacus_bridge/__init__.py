@@ -58,8 +58,8 @@ def attach_budget(
             from the true count, which the weights can then reveal. Give it before anything reads
             the loader's length, and import this package before `make_private`.
         batch_size: The batch size to expect if there are that many `records`.
-        records_kept_apart: Your statement that no record's loss depends on the rest of its batch,
-            in the collate function, the model or the loss, and that the loss ends in Opacus's
+        records_kept_apart: Your statement that no record's loss depends on the rest of its batch
+            or on its place there, in any of your code, and that the loss ends in Opacus's
             `loss_reduction`. It also states that no untraced number or tensor comes from an
             earlier batch, since the bridge cannot always tell those from the batch's own. It
             admits code that the bridge cannot follow, such as a `collate_fn`. If the statement is

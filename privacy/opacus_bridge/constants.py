@@ -98,7 +98,7 @@ class Constants:
         """Whether this is a result of the model in training mode, which a backward pass can use."""
         if not (getattr(value, "grad_fn", None) and getattr(self.model(), "training", False)):
             return False
-        return any(map(self.is_weight, _weights_in(value)))
+        return any(map(self.is_weight, weights_in(value)))
 
     def note_data(self, tensors: list[Tensor]) -> None:
         self.data.clear()
@@ -125,7 +125,7 @@ class Constants:
         if isinstance(value, Tensor):
             if self.is_weight(value):
                 return layout
-            leaves = _weights_in(value)
+            leaves = weights_in(value)
             others = [each for each in leaves if not (self.is_weight(each) or each in _PUBLIC)]
             if leaves and not others:
                 return layout
@@ -191,7 +191,7 @@ class Constants:
         self.size_to_come = False
 
 
-def _weights_in(tensor: Tensor) -> list[Tensor]:
+def weights_in(tensor: Tensor) -> list[Tensor]:
     """The trainable tensors that this one is, is a view of, or passes its gradient to."""
     if tensor.grad_fn is not None:
         return [node.variable for node in nodes_from(tensor.grad_fn) if hasattr(node, "variable")]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import generators
-from privacy.opacus_bridge.constants import BY_POSITION, FROM_DATA, common_row
+from privacy.opacus_bridge.constants import BY_POSITION, FROM_DATA, common_row, weights_in
 from privacy.opacus_bridge.operations import (
     BATCH_STATISTICS,
     Call,
@@ -51,6 +52,7 @@ NARROW_MEAN = (
     "a mean in half precision rounds every record's gradient by the size of the batch. Compute "
     "the loss from `outputs.float()`"
 )
+_PENALTY = "Opacus drops the gradient of a penalty that is added to the loss. Use weight_decay"
 _OPENING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -181,6 +183,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if gradients and not is_linear(name, gradients, len(inputs)):
         layout = Mixed(f"`{name}` is not linear in the gradient")
     for each in written:
+        if isinstance(layout, Mixed) and isinstance(getattr(each, "_layout", None), Rows):
+            trace.overwritten = True
         # Other views of that memory stay right only if each record has stayed in its place.
         if not isinstance(each, Traced) or isinstance(layout, Mixed) or each._layout != layout:
             note_write(each, trace, layout)
@@ -224,6 +228,9 @@ def _with_constant(
                 return BY_POSITION
             value = value if value.requires_grad else row
             break
+        else:  # In "ew" mode, no hook shows that a layer has run on rows that are not the batch's.
+            if any(hasattr(each, "orig_weight") for each in weights_in(value)):
+                return BY_POSITION
     return _admitted(call, trace, layout, value, counted=counted)
 
 
@@ -232,7 +239,9 @@ def _admitted(
 ) -> Layout:
     """The layout of a result that takes a value which is the same for all of the batch's rows."""
     adds = call.name in ("add", "sub") and not isinstance(layout, Rows)  # As a penalty does.
-    if isinstance(value, Tensor) and value.grad_fn and not (adds and value.numel() == 1):
+    if isinstance(value, Tensor) and value.grad_fn and adds and value.numel() == 1:
+        warnings.warn(_PENALTY, stacklevel=1)
+    elif isinstance(value, Tensor) and value.grad_fn:
         met = [
             each
             for node in nodes_from(value.grad_fn)

@@ -50,6 +50,11 @@ def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
                 'for each record from its own row (reduction="none"), and then take their plain '
                 f"{reduction or 'values'}. {VOUCH}"
             )
+    if trace.overwritten and trace.records > 1 and not vouched:
+        raise UnaccountableLoop(
+            "a tensor of the batch was changed in place by values from other records, and the "
+            "backward pass may still need it. Write `x = x - mean`, or do so after the step"
+        )
     trace.constants.note_loss()
     trace.checked = next(_CHECKS)
     trace.constants.begun.add(trace)

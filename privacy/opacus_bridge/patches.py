@@ -146,6 +146,10 @@ def _deep_copy(parameter: torch.nn.Parameter, original: Callable[[], Any]) -> An
     return made
 
 
+def _to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _TO_DLPACK(tracing.read_copy(data), *args, **kwargs)
+
+
 def _let_go(wrapper: Any, original: Callable[[], None]) -> None:
     if wrapper in FOLLOWED:
         saving.clear(wrapper._module)
@@ -262,4 +266,6 @@ def _refuse_private_state(layer: torch.nn.Module, _: str, value: Any) -> None:
 
 _wrap(PrivacyEngine, "make_private", _make_private)
 _wrap(DataLoader, "__len__", draws.length)
+_TO_DLPACK = torch.utils.dlpack.to_dlpack
+torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack
 DPDataLoader.from_data_loader = classmethod(holdings.from_data_loader)

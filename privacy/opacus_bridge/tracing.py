@@ -33,8 +33,8 @@ from privacy.opacus_bridge.operations import (
 
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
 VOUCH = (
-    "If you know that no record's loss depends on its batch's other records, and that no untraced "
-    "value comes from an earlier batch, pass records_kept_apart=True"
+    "If you know that no record's loss depends on its place or its batch's other records, and "
+    "that no untraced value comes from an earlier batch, pass records_kept_apart=True"
 )
 WRITTEN = (
     "a private batch would be written into a buffer or parameter of the model, with no noise. Put "
@@ -66,6 +66,7 @@ class Trace:
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
     counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
+    overwritten: bool = False  # Whether mixed values have been written over its rows.
     used: bool = False  # Whether anything has been computed from it.
     checked: int = 0  # Its place among the losses that have passed `check_loss`, from 1.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
@@ -191,8 +192,13 @@ class Traced(Tensor):
             self._trace.counted, self._trace.counted_at = True, place
 
 
+def read_copy(tensor: Tensor) -> Tensor:
+    """A write to shared memory would reach the tensors that the backward pass needs, unseen."""
+    return tensor._plain().clone() if isinstance(tensor, Traced) else tensor
+
+
 def _reading(name: str) -> Any:
-    return lambda tensor, *args, **kwargs: getattr(tensor._plain(), name)(*args, **kwargs)
+    return lambda tensor, *args, **kwargs: getattr(read_copy(tensor), name)(*args, **kwargs)
 
 
 # These reach the values with no dispatch, as in `torch.tensor([a, b])`, or fail for a subclass.

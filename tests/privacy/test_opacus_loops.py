@@ -423,3 +423,30 @@ def test_the_callers_statement_covers_reductions_that_keep_records_apart(name):
     loop = Loop(vouch=True)
     loop.criterion = lambda out, _: CORRECT[name](out)
     assert loop.train(steps=1).ledger.charges == 1
+
+
+@pytest.mark.parametrize("share", [np.asarray, lambda x: torch.from_dlpack(torch.to_dlpack(x))])
+def test_a_metric_cannot_write_to_what_the_backward_pass_needs(share):
+    x, _ = next(iter(Loop().loader))
+    share(x)[:] = 0
+    assert x.tolist() == X.tolist()
+
+
+def test_mixed_values_may_not_replace_a_layers_input_before_the_backward_pass():
+    loop = Loop()
+    loop.refuses("in place", lambda x: (loop.model(x), x.data.sub_(x.mean(0)))[0], charges=0)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ew"])
+def test_public_rows_are_not_paired_with_records_by_their_place(mode):
+    loop = Loop(mode=mode)
+    loop.criterion = lambda out, y: F.cross_entropy(out, y) + loop.model(-X.clone()).mean()
+    with pytest.raises(UnaccountableLoop, match="differs from row to row"):
+        loop.train()
+
+
+def test_a_penalty_that_opacus_drops_gives_a_warning():
+    loop = Loop()
+    loop.criterion = lambda out, y: F.cross_entropy(out, y) + loop.net.weight.square().sum()
+    with pytest.warns(UserWarning, match="weight_decay"):
+        loop.train()

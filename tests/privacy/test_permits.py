@@ -206,3 +206,16 @@ def test_a_sum_of_any_shape_and_layout_gets_its_noise():
     sums = np.zeros((3, 4, 5)).transpose(2, 0, 1)
     Gaussian(noise_multiplier=1).add_noise(sums)
     assert len(np.unique(sums)) == sums.size
+
+
+def test_a_spend_with_no_client_is_the_largest():
+    ledger = Ledger(Budget(epsilon=1, delta=1e-5), ["north", "south"])
+    ledger.charge("south", Gaussian(noise_multiplier=9))
+    assert ledger.spend() == ledger.spend("south") > ledger.spend("north")
+    assert ledger.remaining() == ledger.remaining("south") != ledger.remaining("north")
+
+
+def test_a_total_takes_no_ledger_for_other_records():
+    budget = Budget(epsilon=1, delta=1e-5)
+    with pytest.raises(LedgerError, match="other `records`"):
+        Ledger(budget, total=Ledger(budget, records="split 0"), records="split 1")
