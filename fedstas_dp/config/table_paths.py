@@ -21,5 +21,6 @@ def is_client_folder(path: Path) -> bool:
         return False
     shown = [entry for entry in path.iterdir() if not entry.name.startswith((".", "_"))]
     partitioned = any("=" in entry.name and entry.is_dir() for entry in shown)
-    in_parts = shown and all(re.match(r"part[-.]\d", entry.name) for entry in shown)
+    tables = [entry for entry in shown if suffix(entry) in SUFFIXES]
+    in_parts = tables and all(re.match(r"part[-.]\d", entry.name) for entry in tables)
     return not (partitioned or in_parts)

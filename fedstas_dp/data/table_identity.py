@@ -16,10 +16,11 @@ from fedstas_dp.config.data import DataConfig, TableFormat
 from fedstas_dp.data import cells
 from fedstas_dp.data.identity import Ids, hashes, mix, numbered
 from fedstas_dp.data.raw_table import RawTable
-from fedstas_dp.data.spelling import TRUTHS, id_text, missing_ids
+from fedstas_dp.data.spelling import TRUTHS, canonical, id_text, missing_ids
 from fedstas_dp.data.table_file import column_key
 
 _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
+_ROW_NUMBERS = "index", "level 0", "row", "row number", "rownames"  # Each export sets them anew.
 _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 
 
@@ -36,6 +37,7 @@ def by_content(
     table: RawTable, contents: np.ndarray, files: list[str], *, number_copies: bool = True
 ) -> np.ndarray:
     """Identities from content. `files` names the client of each file, where files are clients."""
+    contents = contents - row_contents(table, _ROW_NUMBERS)
     groups = np.zeros(len(table), np.int64)
     if files:
         groups = table.files()
@@ -64,7 +66,8 @@ def ids_in(table: RawTable, name: str | None) -> Ids | None:
     if not name or (table.names and column_key(name) not in table.names):
         return None
     is_id = name in (config.person_column, config.id_column)  # A client may be called None.
-    absent = missing_ids(config.missing) if is_id else cells.markers(table)
+    clients = {canonical(client).casefold() for client in config.client_names}
+    absent = missing_ids(config.missing) if is_id else cells.markers(table) - clients
     exact = config.exact_ids and is_id
     spellings, places = cells.distinct(table, name, partial(id_text, exact=exact))
     return Ids(spellings, places, lambda rows, why: table.refuse(rows, name, why), absent, exact)

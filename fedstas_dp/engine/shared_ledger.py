@@ -30,6 +30,7 @@ from safetensors.numpy import load_file, save
 from fedstas_dp.config.data import POOLED
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.arrays import row_hashes
+from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.load import load
 from fedstas_dp.data.overlap import CONTENT, ROWS, Marks, share_rows
@@ -228,13 +229,31 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
                 f"the public or test data holds {what} that an earlier run on {path} protected, "
                 f"as the folds of a cross-validation do, and {advice}"
             )
+    split = _split_marks(placed)
+    known, same = (np.isin(split[kind], marks.get(kind, nothing)).any() for kind in split)
+    if known and not same and placed.published:
+        raise LedgerError(
+            f"an earlier run on {path} had the same rows, split in another way into private and "
+            f"public ones, as in a cross-validation, and {advice}"
+        )
     own = np.fromiter((mark for file in placed.private_files for mark in _marks(file)), np.uint64)
-    for kind, found in (placed.protected | {"file": own}).items():
+    for kind, found in (placed.protected | split | {"file": own}).items():
         found = found[~np.isin(found, np.concatenate([each.get(kind, nothing) for each in public]))]
         earlier = marks.get(kind, nothing)
         found = found[~np.isin(found, earlier)]  # `share_rows` counts the copies within one run.
         marks[kind] = np.sort(np.append(earlier, found if kind in ROWS else np.unique(found)))
     return marks
+
+
+def _split_marks(placed: Placement) -> Marks:
+    """A mark of all the rows, and one of their split. They tell folds even of common rows."""
+    sides = [
+        mix(side[CONTENT], "split").sum(keepdims=True)
+        for side in (placed.protected, *placed.published)
+        if CONTENT in side
+    ]
+    whole = sum(sides, np.zeros(1, np.uint64))
+    return {"all rows": whole, "split": mix(whole, sides[0]) if sides else whole}
 
 
 def _marks(file: Path) -> Iterator[int]:

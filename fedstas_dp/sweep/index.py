@@ -1,9 +1,11 @@
 """A sweep's folder. `sweep.json` lists the cells, and each run's own folder holds its progress."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -30,6 +32,8 @@ class Entry(Settings):
     changes: dict[str, Any]
     settings: dict[str, Any]
     seeds: list[int]
+    files: str = ""
+    """A hash of its data's files, where they could be read. It is private."""
 
     def run_folder(self, out: Path, seed: int) -> Path:
         return out / "runs" / self.folder / f"seed-{seed}"
@@ -77,12 +81,23 @@ class Index(Settings):
             )
         given = {identity(cell.labels): cell for cell in cells}
         entries = {identity(entry.labels): entry for entry in self.cells}
+        digest = cache(partial(_digest, out))
+
+        def files(config: Config) -> str:
+            data = config.data
+            return "".join(digest(p) for p in (data.path, data.public_path, data.test_path) if p)
+
         # Defaults have changed since version 1. Its cells keep the values that they stored.
         keep_stored = self.version == 1 and given.keys() <= entries.keys()
         for key, entry in entries.items():
             config = base.config(given.get(key, Cell(entry.labels, entry.changes)), seed=0)
             stored = flattened(entry.version1_config()) if self.version == 1 else entry.settings
             _check_same(entry, stored, config, keep_stored)
+            if entry.files and files(config) not in ("", entry.files):
+                raise RunError(
+                    f"the data of [{describe(entry.labels)}] has changed since it joined this "
+                    "sweep, so its runs could not be compared. Choose another folder"
+                )
         jobs = []
         for key, cell in given.items():
             entry = entries.get(key) or Entry(
@@ -91,6 +106,7 @@ class Index(Settings):
                 changes=cell.changes,
                 settings=flattened(base.config(cell, seed=0)),
                 seeds=[],
+                files=files(base.config(cell)),
             )
             config = entry.version1_config() if keep_stored else base.config(cell)
             for seed in seeds:
@@ -144,6 +160,16 @@ def _check_same(entry: Entry, stored: dict[str, Any], config: Config, only_state
                 f"{key}: [{describe(entry.labels)}] joined this sweep with {json.dumps(value)}, "
                 f"and would now have {json.dumps(now[key])}. Choose another folder"
             )
+
+
+def _digest(out: Path, path: Path) -> str:
+    """A hash of a file, or of those in a folder, or "" if this machine has none."""
+    found = [path] if path.is_file() else sorted(path.rglob("[!.]*"))
+    state = hashlib.sha256()
+    for file in (each for each in found if each.is_file() and out not in each.absolute().parents):
+        with file.open("rb") as content:
+            state.update(hashlib.file_digest(content, "sha256").digest())
+    return state.hexdigest() if found else ""
 
 
 def _folder_name(number: int, cell: Cell) -> str:

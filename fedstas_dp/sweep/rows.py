@@ -160,8 +160,7 @@ class Rows:
             for total in totals.values()
         )
         charged = f"a shared ledger, whose total ({sizes}) covers them together"
-        one_total = paid and len(totals) == 1  # A ledger keeps its protected records private.
-        folds = len({row.public_data for row in rows}) > 1 and not one_total
+        folds = len({row.public_data for row in rows}) > 1
         same = "records that no run takes as public" if folds else "the same records"
         if len(totals) > 1:
             charged = f"{len(totals)} ledgers, whose totals ({sizes}) add up on {same}"

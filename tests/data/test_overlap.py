@@ -8,6 +8,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.config.table_paths import is_client_folder
 from fedstas_dp.data.load import load
 from fedstas_dp.data.overlap import copied_parts, repeated_rows, share_rows
 from fedstas_dp.data.records import from_clients
@@ -235,6 +236,8 @@ def test_a_protected_client_has_no_public_rows(tmp_path):
     assert np.diff(data.records.offsets).tolist() == [2, 1, 0]
     with pytest.raises(DataError, match="this client cannot be protected"):
         by_ids("table", ["7", "8"], ["7.0000"], **named)
+    with pytest.raises(DataError, match="this client cannot be protected"):
+        by_ids("table", ["NA", "ZA"], ["NA"], **named | {"client_names": "NA,ZA"})
     with pytest.raises(DataError, match=r"data\.client_names"):
         by_ids("table", ["7", "8"], ["9"], **named | {"client_names": ()})
     for folder, rows in ("train", ROWS[:9]), ("test", ROWS[9:]):
@@ -351,3 +354,22 @@ def test_a_tables_clients_may_not_be_named_by_their_persons():
     named = {"person_column": "who", "client_column": "who", "client_names": ["a", "b"]}
     with pytest.raises(DataError, match="names each person and its client"):
         by_ids("table", ["a", "b"], **named)
+
+
+def test_row_numbers_do_not_choose_the_public_rows():
+    def public(rows):
+        rows.reset_index(drop=True).reset_index().to_csv("t.csv", index=False)
+        data = {
+            "public_fraction": 0.2,
+            "drop_columns": "index",
+            "columns": {"x": {"range": [0, 50]}},
+        }
+        return set(load(DataConfig(**TABLE, **data, path="t.csv"), 0).public.test[0][:, 0].tolist())
+
+    assert len(public(ROWS) ^ public(ROWS[1:])) <= 1
+
+
+def test_a_readme_does_not_turn_the_parts_of_a_table_into_clients(tmp_path):
+    for name in "part-0.csv", "part-1.csv", "README.md":
+        (tmp_path / name).touch()
+    assert not is_client_folder(tmp_path)

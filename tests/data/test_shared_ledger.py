@@ -246,6 +246,21 @@ def test_a_fold_cannot_publish_what_an_earlier_fold_protected(shared, tmp_path, 
         fold(1, "second.csv")
 
 
+def test_folds_of_a_survey_whose_rows_all_have_copies_cannot_share_a_ledger(tmp_path):
+    answers = np.random.default_rng(0).integers(3, size=(700, 3)).astype(np.float32)
+    config = fedstas_dp.load_config({"budget": {"ledger": tmp_path / "l", "total_epsilon": 9}})
+
+    def opened(own, held):
+        private, test = ((answers[rows], np.zeros(len(rows), int)) for rows in (own, held))
+        return open_shared(config, from_clients([private], test))
+
+    opened(np.r_[:400], np.r_[400:600]).charge([0], RELEASE)
+    opened(np.r_[:400], np.r_[400:600])
+    opened(np.r_[:400], np.r_[600:700])
+    with pytest.raises(LedgerError, match="split in another way"):
+        opened(np.r_[200:600], np.r_[:200])
+
+
 @pytest.mark.parametrize("source", ["table", "npz", "mnist", "images", "tensors"])
 def test_folds_of_any_source_cannot_share_a_ledger(tmp_path, source):
     x = np.random.default_rng(0).integers(256, size=(80, 28, 28), dtype=np.uint8)

@@ -264,6 +264,17 @@ def test_settings_that_let_no_run_begin_can_be_corrected_in_the_same_folder(smal
     assert sweep(small | {"budget.total_epsilon": 9}, out=out).complete
 
 
+def test_a_sweep_does_not_grow_on_a_changed_file(out, tmp_path):
+    rows, path = pd.DataFrame({"x": np.arange(40) / 7, "y": np.arange(40) % 2}), tmp_path / "t.csv"
+    data = {"name": "table", "path": path, "label_column": "y", "public_fraction": 0.5}
+    settings = {"rounds": 1, "data": data | {"clients": 2}}
+    rows.to_csv(path)
+    sweep(settings, out=out, workers=1)
+    rows.assign(z=1).to_csv(path)
+    with pytest.raises(InputError, match="has changed since it joined"):
+        sweep(settings, out=out, seeds=2)
+
+
 @pytest.mark.parametrize("damage", ["moved", "cut"])
 def test_a_sweep_does_not_grow_once_its_ledger_has_lost_charges(small, out, tmp_path, damage):
     ledger = tmp_path / "total.jsonl"
