@@ -103,6 +103,10 @@ class Backend:
                 self._fill(sums, weights, (inputs, targets), rows, counts, clip, lengths)
         return sums
 
+    def rounds_alike(self, rows: Indices) -> NDArray[np.bool_]:
+        """Which clients, of so many rows, can share a call with no change even to the rounding."""
+        return np.zeros(len(rows), bool)
+
     def _add_units(
         self,
         sums: Tensor,

@@ -17,7 +17,7 @@ from fedstas_dp.backends.separate import by_record
 from fedstas_dp.data.fields import call
 from fedstas_dp.data.generators import forked
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.reach import copied, named, reached
+from fedstas_dp.data.reach import copied, is_stock_layer, named, reached
 from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ModelError
 from fedstas_dp.models import Loss, is_stock_loss
@@ -144,9 +144,7 @@ class FlatModel:
         self.pass_values = 1 << 18
         """How many input values go into one forward pass. The back end may lower it."""
         self.loss = loss
-        self.stock_layers = all(
-            type(m).__module__.startswith("torch.nn.") for m in module.modules()
-        )
+        self.stock_layers = all(map(is_stock_layer, module.modules()))
         """Whether the model runs no code of the user's own."""
         self.slots: list[Slot] = []
         self.size = 0

@@ -28,14 +28,9 @@ class Unshared(TorchFunctionMode):
     vmap lets values steer Python in two ways: by an error that one record raises for all, and by
     the checks that distributions make. Code that caught either would take its fallback for every
     record. A custom autograd function would do so unseen, and can bring its own rule for vmap.
-
-    Args:
-        records: How many are in the pass, if a lone one has no other way to run.
     """
 
-    def __init__(self, records: int | None = None) -> None:
-        self._alone = records == 1
-        self._fault: Exception | None = None
+    _fault: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -56,7 +51,7 @@ class Unshared(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         fault, self._fault = self._fault, None
-        if fault is not None and error[0] is None and not self._alone:
+        if fault is not None and error[0] is None:
             raise fault
 
 

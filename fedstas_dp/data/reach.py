@@ -29,6 +29,7 @@ _LIBRARIES = {"numpy", "torch", "transformers", "peft", "fedstas_dp", *sys.stdli
 _LIBRARIES |= {"PIL", "h5py", "matplotlib", "pandas", "polars", "pyarrow", "scipy", "sklearn"}
 CACHE: Any = type(lru_cache(len))
 """The type of a function under `functools.cache` or `lru_cache`."""
+_OF_EVERY_LAYER = frozenset(vars(nn.Module()))
 _MOST_ITEMS = 10_000  # a longer container is taken to hold data
 
 GLOBALS = threading.RLock()
@@ -56,7 +57,7 @@ def held(value: Any) -> list[Any]:
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, nn.Module) and _runs_only_torch(value):
-        added = [part for name, part in vars(value).items() if name[0] != "_"]
+        added = [part for name, part in vars(value).items() if name not in _OF_EVERY_LAYER]
         added += [value._buffers] if value._buffers else []
         return [*value._modules.values(), *value._parameters.values(), *added]
     parts = [vars(value)] if type(value).__dictoffset__ else []
@@ -83,7 +84,13 @@ def slots(owner: type) -> list[str]:
 def _runs_only_torch(layer: nn.Module) -> bool:
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
     hooked = any(hooks) or layer._backward_pre_hooks
-    return type(layer).__module__.startswith("torch.nn.") and not hooked
+    return is_stock_layer(layer) and not hooked
+
+
+def is_stock_layer(layer: nn.Module) -> bool:
+    """Its bases count too, since a parametrization gives a layer a new class of torch's."""
+    homes = (kind.__module__ for kind in type(layer).__mro__)
+    return all(name.startswith("torch.nn.") or name in ("builtins", "typing") for name in homes)
 
 
 def home(definition: Any) -> str:

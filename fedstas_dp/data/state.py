@@ -24,6 +24,7 @@ from fedstas_dp.data.reach import (
     GLOBALS,
     held,
     home,
+    is_stock_layer,
     is_users,
     named,
     names,
@@ -70,18 +71,18 @@ class Isolated:
         self._function, self.forward = function, getattr(function, "forward", function)
         inside = reached(function, lambda value: [p for p in held(value) if id(p) not in apart])
         self._parts = {id(value): value for value in inside}
-        kinds = {type(m) for m in self._parts.values() if isinstance(m, nn.Module)}
-        self._only_torch = all(kind.__module__.startswith("torch.nn.") for kind in kinds)
-        parameters = (p for p in self._parts.values() if isinstance(p, nn.Parameter))
+        modules = [m for m in self._parts.values() if isinstance(m, nn.Module)]
+        self._only_torch = all(map(is_stock_layer, modules))
+        parameters = [p for p in self._parts.values() if isinstance(p, nn.Parameter)]
         self._trained = [p for p in parameters if trained and p.requires_grad]
         self._writes: CopyOnWrite | None = None
         self._inside = False
         with GLOBALS:
             self._survey()
-        layers = [
-            m for m in self._parts.values() if isinstance(m, nn.Module) and self.runs_own_code
-        ]
-        tables = (table for m in layers for table in (vars(m), m._parameters))
+        layers = modules if self.runs_own_code else []
+        self._flags = [(p, p.requires_grad) for p in parameters if self.runs_own_code]
+        tables = [table for m in layers for table in (vars(m), m._parameters)]
+        tables += (part for p, _ in self._flags for part in reached(vars(p), held))
         own = {id(part): part for part in (*self._parts.values(), *tables)}
         self._own = [(c, _items(c)) for c in own.values() if isinstance(c, CONTAINERS)]
 
@@ -127,6 +128,11 @@ class Isolated:
     def reset(self) -> dict[int, Any]:
         """Undo what earlier calls did to the copy. Returns its arrays' new clones, by id."""
         clones: dict[int, Any] = {}
+        for parameter, trains in self._flags:
+            if parameter._backward_hooks:
+                parameter._backward_hooks.clear()
+            if parameter.grad is not None or parameter.requires_grad != trains:
+                parameter.requires_grad_(trains).grad = None
         for container, items in self._own:
             if container or items:  # Most are a layer's empty tables of hooks.
                 _refill(container, [_cloned(item, clones, math.inf) for item in items])

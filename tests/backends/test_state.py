@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import fedstas_dp
+from fedstas_dp.client.releases.client_update import ClientUpdateRelease
+from fedstas_dp.client.task import Task
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.data.state import Isolated
 
@@ -218,3 +220,66 @@ def test_a_held_generator_follows_the_secret_seed_alone(case_of, name, role):
 
     first = draws(1)
     assert first == draws(1) and len(set(first + draws(2))) == 6
+
+
+class Ranged(nn.Linear):
+    """Divides by the largest input that it has kept."""
+
+    def __init__(self, place):
+        super().__init__(6, 3)
+        self.place, self._range = place, {"most": 1.0}
+
+    def forward(self, x):
+        most = float(x.abs().max())
+        if self.place == "hook":
+            self.bias.register_hook(lambda slope: slope / max(most, 1))
+            return super().forward(x)
+        kept = vars(self.bias) if self.place == "parameter" else self._range
+        kept["most"] = max(kept.get("most", 1.0), most)
+        return super().forward(x / kept["most"])
+
+
+@pytest.mark.parametrize("place", ["hook", "parameter", "parametrized"])
+def test_neither_a_parameter_nor_a_parametrized_layer_keeps_state(case_of, place):
+    layer = Ranged(place)
+    case = case_of(
+        nn.utils.parametrizations.weight_norm(layer) if place == "parametrized" else layer, (6,)
+    )
+    case.inputs[5] *= 1000
+    backend, weights = case.backend("reference"), case.weights(None)
+    before = case.sums(backend, weights, range(5), [5], 1.0)
+    case.sums(backend, weights, [5], [1], 1.0)
+    assert torch.equal(case.sums(backend, weights, range(5), [5], 1.0), before)
+
+
+def test_a_record_on_a_branch_that_vmap_cannot_run_still_trains(net):
+    def forward(m, x):
+        return m.a((x[:, x[0, :, 0] > -9] if x.shape[1] > 32 else x).mean(1))
+
+    clients = [([torch.randn(length, 2) for length in (40, 41, 5)], [0, 1, 0])]
+    records = (data := from_clients(clients)).records
+    like, module = (records.inputs, records.targets), net(forward, a=nn.Linear(2, 2))
+    sums = []
+    for kind in "fast", "reference":
+        task = Task(fedstas_dp.Config(training={"backend": kind}), data.public, like, module)
+        call = *like, np.arange(3), np.array([3]), 1.0
+        sums.append(task.backend.clipped_sums(task.model.initial(), *call))
+    torch.testing.assert_close(*sums)
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("more", [{}, {"training.momentum": 0.5, "training.proximal": 0.1}])
+def test_a_client_does_not_change_the_rounding_of_anothers_steps(monkeypatch, layer, more):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(7, 301), layer(), nn.Linear(301, 3))
+    clients = [(torch.randn(n, 7), torch.randint(3, (n,))) for n in (30, 17, 60, 9, 200)]
+    found, changes = [], ClientUpdateRelease._changes
+    monkeypatch.setattr(
+        ClientUpdateRelease, "_changes", lambda *a: found.append(changes(*a)) or found[-1]
+    )
+    settings = {"unit": "client", "rounds": 1, "clients_per_round": 5, "noise_seed": 0} | more
+    settings |= {"training.steps": 9, "training.learning_rate": 1, "input_statistics": False}
+    for kept in 5, 4, 3, 1:
+        emptied = clients[:kept] + [(x[:0], y[:0]) for x, y in clients[kept:]]
+        fedstas_dp.run(settings, model=model, clients=emptied)
+        assert len(found[-1]) == kept and torch.equal(found[-1], found[0][:kept])

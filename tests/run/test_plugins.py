@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -130,6 +131,10 @@ def test_a_release_that_fails_on_some_records_does_not_stop_the_run(small_run):
     assert result.report.stopped is None and np.isfinite(result.releases["mean"]).all()
 
 
+def drawing(_, inputs, target):
+    return inputs * random.random()
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -139,6 +144,7 @@ def test_a_release_that_fails_on_some_records_does_not_stop_the_run(small_run):
         ({"metrics": {"wrong": lambda outputs, targets: outputs}}, "wrong"),
         ({"releases": [Mean(), Mean()]}, "name of its own"),
         ({"releases": [type("Greedy", (Mean,), {"share": 0.95})]}, "of the budget"),
+        ({"releases": [type("Drawn", (Mean,), {"contribution": drawing})]}, "global random"),
         ({"releases": [type("Text", (Mean,), {"contribution": lambda *_: "a"})]}, "tensor"),
     ],
 )

@@ -2,29 +2,34 @@
 
 import threading
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedstas_dp.backends.base import CHUNK_VALUES, Backend, Indices, clipped
+from fedstas_dp.backends.base import CHUNK_VALUES, FLOAT32_ROWS, Indices, clipped
 from fedstas_dp.backends.clipping import clip_factors, nan_unless_finite
-from fedstas_dp.backends.fast.chunks import Chunk, cut
+from fedstas_dp.backends.fast.chunks import LARGE_PRODUCT, Chunk, cut
 from fedstas_dp.backends.fast.gradients import Gradients, RankOne
 from fedstas_dp.backends.fast.persons import person_factors
 from fedstas_dp.backends.fast.rules import RULES
 from fedstas_dp.backends.fast.substitutes import Substituted
 from fedstas_dp.backends.fast.tape import Tape
 from fedstas_dp.backends.flat import FlatModel, Slot, copy_module
+from fedstas_dp.backends.reference import ReferenceBackend
 from fedstas_dp.backends.separate import NO_BATCHING_RULE
 from fedstas_dp.data.fields import each, parts_of
 from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ModelError
+from fedstas_dp.models import cross_entropy, is_unmodified, squared_error
 
 Data = tuple[Tensor, Tensor]
+_EXACT = nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU  # Each rounds a row alike in any pass.
 
 
-class FastBackend(Backend):
+class FastBackend(ReferenceBackend):
     """Takes any model that vmap can run. `tape` says how records are kept apart."""
 
     name = "fast"
@@ -39,7 +44,7 @@ class FastBackend(Backend):
         super().__init__(model, inputs, activations)
         self._module = model.training_copy()
         self._slots = dict(zip(map(id, model.parameters(self._module)), model.slots, strict=True))
-        self._threads = threading.local()
+        self._threads, self._plainly = threading.local(), threading.Lock()
         pair = Chunk(0, np.arange(2), [2], model.device)
         with warnings.catch_warnings():
             # Where vmap has no rule it loops, and the backward pass is quadratic in the records.
@@ -53,6 +58,13 @@ class FastBackend(Backend):
         room = max(2 * CHUNK_VALUES, 8 * model.size + 4 * model.frozen_size)
         self._chunk_rows = max(1, room // self.record_values)
         model.evaluation_mode = Substituted
+
+    def rounds_alike(self, rows: Indices) -> NDArray[np.bool_]:
+        model = self._model
+        dense = all(type(m) in _EXACT and is_unmodified(m) for m in self._module.modules())
+        small = all(slot.shape.numel() * FLOAT32_ROWS < LARGE_PRODUCT for slot in model.slots)
+        plain = model.device.type == "cpu" and model.loss in (cross_entropy, squared_error)
+        return (rows <= FLOAT32_ROWS) & (dense and small and plain)
 
     def _own_module(self) -> nn.Module:
         """This thread's copy, in the state in which it came. Parameters are not copied."""
@@ -99,14 +111,13 @@ class FastBackend(Backend):
     def _write_or_split(
         self, out: Tensor, chunk: Chunk, weights: Tensor, data: Data, clip: float | None
     ) -> None:
-        """Halve a chunk that raises until the record at fault is alone, and leave that one out."""
-        try:
+        """Halve a chunk that raises until the record at fault is alone, and run that plainly."""
+        with suppress(Exception):
             return self._write(out, chunk, weights, data, clip)
-        except Exception as error:
-            if len(chunk.rows) == 1:
-                out.zero_()
-                return self._warn(error)
         counts, half = np.array(chunk.counts), len(chunk.rows) // 2
+        if not half:
+            with self._plainly:
+                return super()._fill(out, weights, data, chunk.rows, counts, clip, None)
         self._fill(out, weights, data, chunk.rows, counts, clip, chunk.lengths, chunk.whole, half)
 
     def _backward(

@@ -15,7 +15,7 @@ from fedstas_dp.backends.fast.substitutes import fixed_linear, suits_onednn
 from fedstas_dp.backends.switches import TURNED_OFF
 from fedstas_dp.backends.threads import spread
 
-_LARGE_PRODUCT = 1 << 26  # from this many multiplications a matrix, BLAS is at its best
+LARGE_PRODUCT = 1 << 26  # from this many multiplications a matrix, BLAS is at its best
 _NOMINAL_ROWS = 64
 _WORK_A_VALUE = 16  # this many multiplications take about as long as moving one value
 _KERNEL_ROWS = 4096  # in a larger sum, rounding in the kernels' float32 runs could pass the margin
@@ -117,7 +117,7 @@ def _read(values: Tensor) -> kernels.Values:
 def suits_kernels(values: Tensor, work: float) -> bool:
     """Whether our loops beat BLAS at this many multiplications a matrix."""
     plain = values.is_cpu and values.dtype == torch.float32
-    return plain and work < _LARGE_PRODUCT and "products" not in TURNED_OFF
+    return plain and work < LARGE_PRODUCT and "products" not in TURNED_OFF
 
 
 def stacked_products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

@@ -71,7 +71,6 @@ class Tape(Unshared):
         self, handlers: Handlers, slots: dict[int, Slot], chunk: Chunk, weights: Tensor
     ) -> None:
         """`slots` is keyed by the id of a parameter. `weights` is `[C or 1, P]`."""
-        super().__init__(len(chunk.rows))
         self.chunk = chunk
         self._handlers = handlers
         self._slots = dict(slots)

@@ -10,6 +10,7 @@ from fedstas_dp.client.contributions import histograms, vectors
 from fedstas_dp.client.releases.base import Release
 from fedstas_dp.client.task import Task
 from fedstas_dp.data.fields import as_given, parts_of
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.reach import copied
 from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ConfigError
@@ -28,7 +29,7 @@ class StatisticRelease(Release[StatisticRequest]):
         if (statistic := offered.get(self.request.channel)) is None:
             raise ValueError(f"this site has no release named {self.request.channel!r}")
         left, right = (*statistic_shape(statistic, self.task), 0)[:2]
-        contribution = Isolated(copied(statistic.contribution), trained=False)
+        contribution = _isolated(statistic)
         values = left if statistic.bins else left + right
 
         def one_record(inputs: Tensor, target: Tensor) -> Tensor:
@@ -50,7 +51,8 @@ def statistic_shape(statistic: Statistic, task: Task) -> tuple[int, ...]:
     """The shape of the statistic's mean, as it comes out on a synthetic record."""
     inputs, targets = task.synthetic
     try:
-        parts = _parts(statistic.contribution(as_given(inputs[0].clone()), targets[0].clone()))
+        with forked():
+            parts = _parts(_isolated(statistic)(as_given(inputs[0].clone()), targets[0].clone()))
         shape = tuple(part.numel() for part in parts) + (statistic.bins,) * (statistic.bins > 0)
         if 1 <= len(shape) <= 2 and all(shape):
             return shape
@@ -60,6 +62,10 @@ def statistic_shape(statistic: Statistic, task: Task) -> tuple[int, ...]:
             f"The release {statistic.name!r} must turn one record's inputs and target into a "
             f"tensor, but on a synthetic record: {type(error).__name__}: {error}"
         ) from error
+
+
+def _isolated(statistic: Statistic) -> Isolated:
+    return Isolated(copied(statistic.contribution), trained=False)
 
 
 def _parts(contribution: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
