@@ -63,6 +63,8 @@ class GatedLedger:
         self.terms = terms.model_copy(update={"own_budgets": {at: _plain(its) for at, its in own}})
         self._journal = None if path is None else Journal(Path(path), terms.format)
         self._total = None if total is None else self._as_total(total)
+        if total is not None and not self._is_for(total.terms.records):
+            raise LedgerError("the total ledger was made for other `records`")
         self._lock, self._process = threading.RLock(), os.getpid()
         self._clear()
         self._in_step = False  # Whether memory holds all that has been read from or sent to disk.
@@ -102,11 +104,12 @@ class GatedLedger:
                 self._total = self._as_total(self.open(link.total))
             return self._total
 
+    def _is_for(self, records: str) -> bool:
+        return len({records, self.terms.records} - {""}) < 2
+
     def _as_total(self, total: Self) -> Self:
         if total.terms.clients != self.terms.clients:
             raise LedgerError("the total ledger must list the same clients in the same order")
-        if len({total.terms.records, self.terms.records} - {""}) > 1:
-            raise LedgerError("the total ledger was made for other `records`")
         if not self.terms.scope.implies(total.terms.scope):
             raise LedgerError(
                 f"the total ledger is for {total.terms.scope}, "

@@ -210,7 +210,7 @@ class _CountReport(_Pure):
 
 
 class Geometric(_CountReport):
-    """A count plus two-sided geometric noise. It hides one record or person, not the whole count.
+    """A count plus two-sided geometric noise. It hides one record, not the whole count.
 
     Proof. The noise z has chance proportional to exp(-epsilon * |z|). One record moves the count
     by 1, which moves |z| for any given report by 1, and so its chance by a factor exp(epsilon).

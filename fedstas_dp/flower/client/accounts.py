@@ -74,18 +74,25 @@ def affords(total: Ledger, *mechanisms: Mechanism) -> bool:
     return bool(price / FIXED_ONE <= total.filter_balances(0)[0])
 
 
+class _RunLedger(Ledger):
+    """Its `records` hold the run's terms, and so say nothing of the total's."""
+
+    def _is_for(self, records: str) -> bool:
+        return True
+
+
 def run_ledger(folder: Path, terms: RunTerms, total: Ledger) -> Ledger:
     """The site's account for one run. It opens again only under the same terms."""
     (folder / RUNS).mkdir(mode=0o700, exist_ok=True)
     path, records = folder / RUNS / f"{terms.run}.jsonl", terms.model_dump_json()
     if path.exists() and run_terms(stored := Ledger.open(path)) == terms:
         records = stored.terms.records  # Version 1 wrote the same terms with fewer fields.
-    return Ledger(
+    return _RunLedger(
         terms.budget,
         [total.name(0)],
         pure_epsilon=terms.size_epsilon,
         path=path,
-        total=total,
+        total=total,  # type: ignore[arg-type]
         records=records,
         scope=terms.scope,
     )
