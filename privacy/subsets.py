@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 _SAMPLE, _DISTINCT = 40, 20
 _INDEX = 4  # So few whole numbers may only say where a record lies.
@@ -33,9 +33,22 @@ def base_rows(datasets: Iterable[Any]) -> list[tuple[Any, list[Any]]]:
 def repeats(datasets: Iterable[Any]) -> int:
     """How many items of these data sets are an earlier one again."""
     taken: dict[int, list[Any]] = {}
-    for data, runs in base_rows(datasets):
-        taken.setdefault(identity(data), []).extend(runs)
+    for data, runs in (bases := base_rows(datasets)):
+        if (inner := _wrapped(data)) is not None:
+            bases += base_rows([Subset(inner, np.concatenate(runs).tolist())])
+        else:
+            taken.setdefault(identity(data), []).extend(runs)
     return sum(len(rows) - len(np.unique(rows)) for rows in map(np.concatenate, taken.values()))
+
+
+def _wrapped(data: Any) -> Any:
+    """The one data set of its own length that this one holds, if it stores no rows of its own."""
+    held = getattr(data, "__dict__", {}).values()
+    inner = [each for each in held if isinstance(each, Dataset) and each is not data]
+    alone = len(inner) == 1 and all(_length(each) != len(data) for each in held)
+    return (
+        inner[0] if alone and isinstance(inner[0], Sized) and len(inner[0]) == len(data) else None
+    )
 
 
 def identity(data: Any) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.model import graph_of
@@ -32,6 +33,11 @@ def checked(losses: list[Tensor], trace: Trace) -> Iterator[None]:
         stack.callback(setattr, trace, "in_backward_code", False)
         _CHECKED.append(trace)
         for node in {node for loss in losses for node in graph_of(loss)}:
+            if getattr(node, "_forward_cls", None) is CheckpointFunction:
+                raise UnaccountableLoop(
+                    "a reentrant checkpoint runs its block again where the bridge cannot follow. "
+                    "Pass use_reentrant=False"
+                )
             if isinstance(node, BackwardCFunction) and not _is_stock(node._forward_cls):  # type: ignore[attr-defined]
                 stack.enter_context(node.register_prehook(partial(_before_function, trace)))
                 stack.enter_context(node.register_hook(partial(_after_function, trace, node)))

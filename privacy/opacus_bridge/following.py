@@ -39,6 +39,7 @@ class _Followed:
 
 
 FOLLOWED = WeakIdKeyDictionary()
+_PAYING = WeakIdKeyDictionary()  # The last ledger that paid for each data set.
 _UNPAID = (
     "this model has a budget, and this step was not charged to it. Step the optimizer that "
     "make_private returned, after attach_budget, and give it all the parameters that you train. "
@@ -84,6 +85,8 @@ def follow(
     loops = holdings.Account.of(payer.ledger).loops
     sampler.constants.inherit(loops.get(payer.client, sampler.constants))
     loops[payer.client] = sampler.constants
+    with suppress(TypeError):  # A list cannot be watched.
+        _PAYING[loader.dataset] = payer.ledger
     if payer.size and hasattr(loader, "sample_rate"):
         loader.sample_rate = meter.sampler.sample_rate
     opacus_pre_step = unmetered or optimizer.pre_step
@@ -123,6 +126,10 @@ def follow(
     )
 
 
+def _paying(dataset: Any) -> Any:
+    return _PAYING.get(dataset) if type(dataset).__weakrefoffset__ else None
+
+
 def _deliver(meter: Meter) -> None:
     """Before a batch reaches the model, extend the budget to any part that it has gained."""
     if (module := meter.model()) is not None:
@@ -156,7 +163,9 @@ def make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
     optimizer._calibrated = "make_private_with_epsilon" in callers
     if meter := _earlier_meter(optimizer):
         # Other records may be another client's. Their steps are refused until the user says whose.
-        if len(meter.payer.ledger) == 1 or meter.sampler.dataset is loader.dataset:
+        ledger = meter.payer.ledger
+        alone = len(ledger) == 1 and _paying(loader.dataset) in (None, ledger)
+        if alone or meter.sampler.dataset is loader.dataset:
             follow(optimizer, loader, meter.payer, inherited=True)
         else:
             unmetered = optimizer.pre_step

@@ -86,6 +86,7 @@ class Meter:
         self._made_with = list(map(float, _clips_of(optimizer, optimizer.max_grad_norm)))
         self._declared = list(filter(is_declared, self._made_with))
         self._scheduled = False
+        self._counted = 0, 0  # The ledger's charges that have been read, and the client's of them.
         self._accountants: dict[IAccountant, Any] = {}  # Opacus's, each with its own `step`.
         self._find_accountants(optimizer)
         sampler.constants.reduction, sampler.constants.model = self.reduction, self.model
@@ -182,10 +183,10 @@ class Meter:
         for accountant in self._accountants:
             steps = sum(count for *_, count in accountant.history)
             charged = vars(accountant).setdefault("_charged", 0)  # In this process, to any ledger.
-            if steps > max(ledger.charges, 0 if self.payer.bare else charged):
+            if steps > (0 if self.payer.bare else charged) and steps > (own := self._own_charges()):
                 raise UnaccountableLoop(
                     f"Opacus's accountant holds {steps} earlier steps, as after load_checkpoint, "
-                    f"and the ledger only {ledger.charges}. From the first job on, pass "
+                    f"and the ledger only {own} for this client. From the first job on, pass "
                     "Ledger(budget, path=...), which carries the spend from one job to the next"
                 )
         if (gate := ledger.gate) is None:
@@ -199,6 +200,12 @@ class Meter:
         for accountant, record in self._accountants.items():
             accountant._charged += 1
             record(noise_multiplier=noise, sample_rate=rate)
+
+    def _own_charges(self) -> int:
+        ledger, (read, own) = self.payer.ledger, self._counted
+        new = ledger.history(start=read)
+        self._counted = read + len(new), own + sum(self.payer.client in c.clients for c in new)
+        return self._counted[1]
 
     def without_opacus_count(self, optimizer: DPOptimizer) -> ExitStack:
         """A context for a step, in which only `charge` writes the history of an accountant."""

@@ -288,7 +288,11 @@ def _reduced_loss(call: Call) -> Layout:
     if "ignore_index" in args and (
         args["weight"] is not None or (args["target"] == args["ignore_index"]).any()
     ):
-        return Mixed("the loss divides by the batch's class weights, or its unpadded targets")
+        return Mixed(
+            "the loss divides by the batch's class weights, or its unpadded targets. Use "
+            'reduction="none", reduce within each record, and take the plain mean',
+            foreign=True,
+        )
     return Reduced("mean")
 
 

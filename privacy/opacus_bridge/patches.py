@@ -70,6 +70,7 @@ def _wrap_all() -> None:
     _wrap(torch.amp.GradScaler, "scale", passes.scale)
     _wrap(torch.nn.Parameter, "__deepcopy__", _deep_copy)
     _wrap(torch.nn.Module, "_load_from_state_dict", _load)
+    _wrap(torch.nn.Module, "__setattr__", _assign)
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
     _wrap(grad_sample_module, "ft_compute_per_sample_gradient", _rerun)
@@ -138,6 +139,12 @@ def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
         _refuse_private_state(layer, name, state.get(prefix + name))
     original()
     copies.note_loaded(p for name, p in layer._parameters.items() if prefix + name in state)
+
+
+def _assign(layer: torch.nn.Module, original: "partial[None]") -> None:
+    if layer in FOLLOWED and (name := original.args[1]) != "max_batch_len":
+        saving.note_assignment(layer, name, in_batch=random_rows.is_open())
+    original()
 
 
 def _deep_copy(parameter: torch.nn.Parameter, original: Callable[[], Any]) -> Any:

@@ -12,14 +12,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.opacus_bridge.gradients import forget_passes
 from privacy.opacus_bridge.model import WRAPPER
 from privacy.opacus_bridge.tracing import is_private, with_tensors
 
 _SAVED_APART = nn.Module, WRAPPER, type, FunctionType, ModuleType
+_EARLIER = WeakIdKeyDictionary()
 _TORCH_KEEPS = frozenset(vars(nn.Module()))
 _OPACUS_KEEPS: dict[str, type] = {"activations": list, "_per_sample_gradient_norms": type(None)}
+
+
+def note_assignment(layer: nn.Module, name: str, *, in_batch: bool) -> None:
+    """What a layer stores during a batch may follow its size, so the earlier value is saved."""
+    if not in_batch:
+        _EARLIER.get(layer, {}).pop(name, None)
+    elif name not in _TORCH_KEEPS and name not in _OPACUS_KEEPS:
+        _EARLIER.setdefault(layer, {}).setdefault(name, vars(layer).get(name))
+
+
+def _as_before(layer: Any) -> dict[str, Any]:
+    state = vars(layer)
+    return {name: old for name, old in _EARLIER.get(layer, {}).items() if name in state}
 
 
 def clear(model: nn.Module) -> None:
@@ -31,7 +46,8 @@ def clear(model: nn.Module) -> None:
         return torch.zeros((0,) * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
 
     forget_passes(model)
-    for state in map(vars, model.modules()):
+    for layer in model.modules():
+        (state := vars(layer)).update(_as_before(layer))
         for key in state.keys() - _TORCH_KEEPS:
             if _reaches_private(state[key]):
                 state[key] = with_tensors(emptied, state[key], {})
@@ -47,7 +63,8 @@ def without_records(owner: Any, reduced: Any) -> Any:
         if not state:
             return reduced
         return torch._utils._rebuild_parameter_with_state, (*reduced[1][:3], state)
-    state = {key: _public(value) for key, value in reduced[2].items() if key != "max_batch_len"}
+    given = reduced[2] | {k: v for k, v in _as_before(owner).items() if k in reduced[2]}
+    state = {key: _public(value) for key, value in given.items() if key != "max_batch_len"}
     for key, empty in _OPACUS_KEEPS.items():
         if _holds_tensors(vars(owner).get(key)):
             state[key] = empty()

@@ -11,10 +11,11 @@ from opacus import PrivacyEngine
 from opacus.validators import ModuleValidator
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from privacy import Budget, Ledger, UnaccountableLoop
-from privacy.opacus_bridge import attach_budget, declare_public, generators
+from privacy import Budget, Gaussian, Ledger, UnaccountableLoop
+from privacy.opacus_bridge import attach_budget, declare_public, following, generators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -376,7 +377,7 @@ class Keeper(nn.Module):
 def test_a_model_that_opacus_lets_go_of_or_that_is_scripted_keeps_no_batch():
     loop = Loop(Keeper()).train(steps=1)
     net = loop.model.to_standard_module()
-    assert not net.last.numel()
+    assert net.last.tolist() == [0]
     with torch.no_grad():
         net(next(iter(loop.loader))[0])
     torch.jit.save(scripted := torch.jit.script(net), file := io.BytesIO())
@@ -450,3 +451,79 @@ def test_a_penalty_that_opacus_drops_gives_a_warning():
     loop.criterion = lambda out, y: F.cross_entropy(out, y) + loop.net.weight.square().sum()
     with pytest.warns(UserWarning, match="weight_decay"):
         loop.train()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_not_hide_its_blocks_backward_code(reentrant):
+    loop = Loop()
+
+    def forward(x):
+        return checkpoint(torch.tanh, loop.model(x), use_reentrant=reentrant)
+
+    if reentrant:
+        loop.refuses("use_reentrant=False", forward, charges=0)
+    else:
+        assert loop.train(forward).ledger.charges == 2
+
+
+class Sized(nn.Linear):
+    def forward(self, x):
+        self.rows, self.hidden = len(x), torch.zeros(len(x), 2)
+        return super().forward(x)
+
+
+def test_a_saved_model_keeps_no_size_of_a_batch():
+    loop = Loop(nn.Sequential(Sized(4, 2).requires_grad_(False), nn.Linear(2, 2)))
+    loop.net[0].rows = 1
+    loop.train().net[0].threshold = 0.5
+    for saved in copy.deepcopy(loop.net)[0], loop.model.to_standard_module()[0]:
+        assert (saved.rows, saved.hidden, saved.threshold) == (1, None, 0.5)
+
+
+def test_another_clients_charges_do_not_cover_a_checkpoints_steps():
+    ledger, loop = Ledger(BUDGET, 2), Loop()
+    for _ in range(3):
+        ledger.charge(0, Gaussian(noise_multiplier=9))
+    loop.optimizer._accountant.history = [(5.0, 1.0, 2)]
+    meter = following.FOLLOWED[loop.net].meter
+    meter.payer = meter.payer._replace(ledger=ledger, client=1)
+    loop.refuses("2 earlier steps", charges=0)
+
+
+def test_a_model_does_not_bring_one_ledger_to_anothers_records():
+    north = Loop().train(steps=1)
+    south = Loop(north.model.to_standard_module()).train(steps=1)
+    model, optimizer, loader = PrivacyEngine().make_private(
+        module=(net := south.model.to_standard_module()),
+        optimizer=torch.optim.SGD(net.parameters(), lr=0.1),
+        data_loader=DataLoader(north.loader.dataset, batch_size=RECORDS),
+        noise_multiplier=5.0,
+        max_grad_norm=1.0,
+    )
+    x, y = next(iter(loader))
+    F.cross_entropy(model(x), y).backward()
+    with pytest.raises(UnaccountableLoop, match="not charged"):
+        optimizer.step()
+
+
+def test_the_callers_statement_does_not_cover_a_mean_over_class_weights():
+    loop = Loop(vouch=True)
+    loop.criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 9.0]))
+    loop.refuses("class weights", charges=0)
+
+
+def test_a_data_set_may_not_be_joined_to_its_own_augmentation():
+    class Flipped(torch.utils.data.Dataset):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __getitem__(self, index):
+            return -self.inner[index][0], self.inner[index][1]
+
+    data = TensorDataset(X.clone(), Y.clone())
+    Loop(data=Subset(data, range(6)) + Flipped(Subset(data, range(6, RECORDS))))
+    with pytest.raises(UnaccountableLoop, match="more than once"):
+        Loop(data=data + Flipped(data))
