@@ -36,7 +36,7 @@ REFUSALS = {
     "simulation": "only one side has a noise_seed",
     "name": "it has another name",
     "encoding": "its features or labels are encoded differently",
-    "partition": "it does not hold the share of simulated clients that the run deals to it",
+    "partition": "it does not hold just its own share of the data",
     "model": "its settings do not allow this model, or it builds another",
     "unit": "it protects another unit, or needs a larger sites_per_person",
     "trust": "it needs a stronger trust model, or more colluders",

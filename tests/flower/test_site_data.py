@@ -101,7 +101,7 @@ def test_a_site_keeps_its_share_of_a_simulated_partition(wires):
 @pytest.mark.parametrize("own", [{"seed": 1}, {"data.clients": 4}, {"data.clients": None}])
 def test_a_site_that_deals_the_rows_differently_stops_the_run(wires, own):
     federation = wires(own={1: own})
-    with pytest.raises(RunError, match=r"'client-1'.*share of simulated.*Nothing is spent"):
+    with pytest.raises(RunError, match=r"'client-1'.*just its own share.*Nothing is spent"):
         federation.train()
 
 
@@ -247,3 +247,11 @@ def test_a_site_that_no_row_names_serves_and_warns_its_holder(tmp_path, caplog, 
     keys.make_site(tmp_path / "north", "north")
     Responder(load_config({"data": data, "unit": unit, "budget.epsilon": 1.0}), tmp_path / "north")
     assert "'north' has no rows, since column 'site' never names it" in caplog.text
+
+
+def test_no_site_takes_a_folder_that_holds_another_sites_file(wires, folder):
+    data = {**SCHEMA, "path": folder, "clients": 1}
+    with pytest.raises(RunError, match="just its own share"):
+        wires(
+            {"data": data}, own={k: {"data.clients": 1} for k in range(2)}, names=("a", "b")
+        ).train()

@@ -13,6 +13,7 @@ from fedstas_dp.data.images import FROM_FOLDERS
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import FederatedData, Records, offsets_of
+from fedstas_dp.data.table_file import stem
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.flower.shares import deals, own_data_is_not_dealt, share_of
 from fedstas_dp.flower.wire import check_unit
@@ -92,6 +93,14 @@ def own_data(config: Config, name: str, pinned: bool = False) -> tuple[Records, 
             "If every file in the folder is this site's own, set data.clients = 1"
         )
     return share_of(records, names.index(name)), data.public
+
+
+def files_taken(config: Config, public: PublicData) -> set[str]:
+    """The names of the files in a folder of tables that this site takes as a whole."""
+    path = config.data.path
+    if config.data.name != "table" or not (path and path.is_dir() and public.simulated):
+        return set()
+    return {stem(file).casefold() for file in path.iterdir()}
 
 
 def _is_empty_folder(path: Path) -> bool:
