@@ -162,6 +162,15 @@ def test_counts_come_from_one_record_at_a_time_and_without_dropout():
     )
 
 
+def test_a_label_between_0_and_1_counts_in_part_for_each_class():
+    def counts(label):
+        site, _ = site_of([(torch.zeros(40, 1), torch.full((40,), label))], 0.5, noise_seed=0)
+        return exact_counts(site, "evaluation", [-3, 0, 3])
+
+    assert np.allclose(counts(0.25), 0.75 * counts(0.0) + 0.25 * counts(1.0), atol=1e-3)
+    assert counts(0.25).sum() > 1
+
+
 def test_removing_a_unit_moves_no_other_in_or_out_of_the_holdout():
     rng = np.random.default_rng(0)
     inputs, labels, persons = rng.integers(6, size=(3, 300))

@@ -55,18 +55,20 @@ class EvaluationRelease(Release[EvaluationRequest]):
         logs = log_probabilities(outputs, self.request.reading)
         classes = logs.shape[1]
         labels = targets.nan_to_num().long().clamp(0, classes - 1)
-        if classes == 2:
-            chances, happened = logs[:, 1].exp(), labels == 1
+        if classes == 2:  # A label between 0 and 1 counts in part for each class.
+            chances, happened = logs[:, 1].exp(), targets.double()
+            known = (targets >= 0) & (targets <= 1)
         else:
-            chances, happened = logs.amax(1).exp(), logs.argmax(1) == labels
+            chances, happened = logs.amax(1).exp(), (logs.argmax(1) == labels).double()
+            known = labels == targets
         counts = _spread(chances, self._knots.sigmoid())
         if not self.held_out:
             return counts
-        parts = [counts * ~happened[:, None], counts * happened[:, None]]
+        parts = [counts * (1 - happened[:, None]), counts * happened[:, None]]
         if classes > 2:
             losses = -logs.gather(1, labels[:, None]) / MOST_LOG_LOSS
             parts += [one_hot(labels, classes), losses.clamp(0, 1)]
-        return torch.cat(parts, 1) * (labels == targets)[:, None]
+        return torch.cat(parts, 1) * known[:, None]
 
 
 def _spread(values: Tensor, knots: Tensor) -> Tensor:
