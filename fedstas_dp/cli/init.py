@@ -56,7 +56,7 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fedstas_dp.config.data import DataConfig
+    from fedstas_dp.config.data import DataConfig, is_names_file, names_in_file
     from fedstas_dp.data.cells import in_order
     from fedstas_dp.data.raw_table import table_files
     from fedstas_dp.data.table_file import column_key, column_roles, read_header, stem
@@ -68,6 +68,8 @@ def main(arguments: argparse.Namespace) -> int:
     for key in _KEYS:
         if value := getattr(arguments, key, None):
             given[key] = tuple(map(str.strip, value.split(","))) if key in _LISTS else value
+    if is_names_file(names := arguments.client_names) and Path(names).is_file():
+        given["client_names"] = names_in_file(names)
     first, constants = next(iter(table_files(arguments.file).items()))
     header = [*read_header(first, stated := DataConfig.model_construct(**given)), *constants]
     columns = {column_key(name): name for name in header}

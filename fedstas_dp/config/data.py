@@ -3,6 +3,7 @@
 import codecs
 import csv
 import os
+import re
 from datetime import date
 from itertools import islice
 from pathlib import Path
@@ -48,7 +49,7 @@ def is_names_file(value: object) -> bool:
     return isinstance(value, os.PathLike)
 
 
-def _names_in_file(value: Any) -> object:
+def names_in_file(value: Any) -> object:
     """Read a file of names at once, so that a configuration never holds its path."""
     if not is_names_file(value):
         return value
@@ -60,6 +61,12 @@ def _names_in_file(value: Any) -> object:
             f"data.client_names must be a list, or a UTF-8 file with one name on each line: {error}"
         ) from None
     names = [",".join(row).strip() for row in rows]
+    fields = [len(re.findall("[,;|\t]", name)) + 1 for name in names if name]
+    if 2 * sum(count > 2 for count in fields) > len(fields):
+        raise ValueError(
+            f"data.client_names: {value} looks like a table, whose rows a report would publish as "
+            "names. Give one name on each line, or a list"
+        )
     if not any(names):
         raise ValueError(f"data.client_names: {value} holds no names")
     return list(filter(None, names))
@@ -166,7 +173,7 @@ class DataConfig(TableFormat):
 
     client_column: Name | None = None
     client_names: Annotated[
-        Names, BeforeValidator(_names_in_file), Field(max_length=MAX_CLIENTS)
+        Names, BeforeValidator(names_in_file), Field(max_length=MAX_CLIENTS)
     ] = ()
     person_column: Name | None = None
     id_column: Name | None = None

@@ -60,11 +60,13 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
             raise DataError(f"{folder} holds no images in class folders")
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
-    for label in np.flatnonzero(np.bincount(targets) == 1) if not config.labels else ():
-        if not (test_folder and (test_folder / labels[label]).is_dir()):
+    few = np.bincount(targets, minlength=len(labels)) <= 1
+    for label in np.flatnonzero(few) if not config.labels else ():
+        in_test = test_folder and (test_folder / labels[label]).is_dir()
+        if not in_test and any((path / labels[label]).glob("[!.]*")):
             raise DataError(
-                f"{path / labels[label]} holds a single image, so its name among the classes "
-                "could show that this image is in the data. List the classes in data.labels"
+                f"{path / labels[label]} holds a single image or none that can be read, so its "
+                "name could show that one image is in the data. List the classes in data.labels"
             )
     if unit == "record":
         _check_not_oversampled([file for file, _ in files], mix(contents, targets), targets)

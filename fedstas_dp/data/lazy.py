@@ -60,6 +60,7 @@ class LazyRecords:
         extremes: A few records, which hold each part's least and greatest integer and length.
         change: Applied to each record after it is read.
         persons: Where the unit is a person, the key of each record's person at the scan.
+        fixed: Whether each record must stay as the scan read it.
     """
 
     sources: Sequence[Any]
@@ -71,6 +72,7 @@ class LazyRecords:
     extremes: np.ndarray
     change: Callable[[Any, Tensor], Record] = lambda *record: record
     persons: np.ndarray | None = None
+    fixed: bool = False
 
     def __len__(self) -> int:
         return len(self.places)
@@ -119,6 +121,11 @@ class LazyRecords:
             record = _fitted(as_record(item), self.like)
             if form(record, 1) != form(self.like, 1):
                 raise DataError("its form differs from the other records'")
+            if self.fixed and record_hashes(record) != self.hashes[row].tolist():
+                raise DataError(
+                    "it has changed since private records were read, and could show them. Let the "
+                    "test set share no state with the clients, such as a layer in training mode"
+                )
             return self.change(*record)
         except Exception as error:
             if not secret:
@@ -198,6 +205,12 @@ def scanned(
             if reader:
                 _check_repeatable(reader, holder, owner, max(2, _REREAD // len(owners)))
         _check_alone(records, earlier, owners)
+    elif not records.in_memory:  # Public items that vary by themselves cannot be held to the scan.
+        fixed = replace(records, fixed=True)
+        with suppress(DataError):
+            for row in np.linspace(0, len(fixed) - 1, min(len(fixed), _REREAD), dtype=int):
+                fixed.read(row, secret=False)
+            records = fixed
     return records, persons, faulty
 
 

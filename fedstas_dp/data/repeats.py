@@ -13,7 +13,7 @@ from fedstas_dp.data.identity import hashes, mix
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
 from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied
-from fedstas_dp.data.state import changeable
+from fedstas_dp.data.reach import named, reached
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows, identity
 
@@ -40,8 +40,8 @@ def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, h
                 "'person'. To protect only one window at a time, pass a copy"
             )
     if isinstance(inputs, LazyRecords):
-        reached = _reached([inputs, held[0]] if held else [inputs])
-        _check_places(list(clients), [reached.get(k, own) for k, own in enumerate(places)], unit)
+        found = _reached([inputs, held[0]] if held else [inputs])
+        _check_places(list(clients), [found.get(k, own) for k, own in enumerate(places)], unit)
         if unit != "person":
             _check_items(list(clients), inputs, unit)
     if held:
@@ -62,11 +62,16 @@ def _check_items(owners: list[str], records: LazyRecords, unit: Unit) -> None:
     if unit == "record" and len(rows):
         # These ignore their index. One that stores nothing only makes up random items.
         for k in (holders[p[0]] for p in parts if len(p) >= _MANY and not np.ptp(contents[p])):
-            if any(length_hint(each) >= _MANY for each in changeable(records.sources[k])):
+            if any(map(_stores_many, reached(records.sources[k], named))):
                 raise _given_again([owners[k]])
         classes = np.unique(targets[rows], return_inverse=True)[1]
         if copies := evenly_copied(contents[rows], classes).tolist():
             raise _given_again([owners[k] for k in np.unique(holders[rows[copies]])[:2]])
+
+
+def _stores_many(value: Any) -> bool:
+    is_store = isinstance(value, list | tuple) or hasattr(type(value), "shape")
+    return is_store and length_hint(value) >= _MANY
 
 
 def _given_again(owners: list[str]) -> DataError:

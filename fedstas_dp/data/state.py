@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache, partial, partialmethod
@@ -377,7 +378,10 @@ def _set(owner: Any, key: str, value: Any) -> None:
 
 def _items(container: Any) -> list[Any]:
     """A container's contents. For a dictionary, its keys and then its values."""
-    return [*container, *dict.values(container)] if isinstance(container, dict) else [*container]
+    if not isinstance(container, dict):
+        return [*container]
+    kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict  # Each has its order.
+    return [*kind.keys(container), *kind.values(container)]
 
 
 def _refill(container: Any, items: list[Any]) -> None:

@@ -73,12 +73,6 @@ def read_table(
     own_clients = config.client_column is not None or bool(files)
     if config.client_names and not own_clients:
         raise DataError("data.client_names needs data.client_column, or one file for each client")
-    of_unit = {"person": config.person_column, "record": config.id_column}.get(unit)
-    if of_unit and column_key(of_unit) == column_key(config.client_column or ""):
-        raise DataError(
-            f"column {of_unit!r} names each {unit} and its client, and a report makes the clients' "
-            "names public. Leave data.client_column unset, or name the column of the sites"
-        )
     person_ids, row_ids = ids_in(whole, config.person_column), ids_in(whole, config.id_column)
     if person_ids or row_ids:
         identities = by_ids(person_ids, row_ids, unit)
@@ -126,6 +120,15 @@ def read_table(
     elif files:
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
+    if clients and (unit == "person" or (unit == "record" and row_ids and not person_ids)):
+        own = clients.owners[
+            id_hashes(clients.names, config.exact_ids)[clients.owners] == identities
+        ]
+        if 2 * len(own) > len(identities) and len(np.unique(own)) > 1:
+            raise DataError(
+                f"the clients are named by the ids of their {unit}s, and a report makes the names "
+                "public. Name them by their sites, or set data.clients to simulate some"
+            )
 
     protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest]}
     if unit == "person":

@@ -20,7 +20,6 @@ from fedstas_dp.data.spelling import TRUTHS, canonical, id_text, missing_ids
 from fedstas_dp.data.table_file import column_key
 
 _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
-_ROW_NUMBERS = "index", "level 0", "row", "row number", "rownames"  # Each export sets them anew.
 _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 
 
@@ -37,7 +36,6 @@ def by_content(
     table: RawTable, contents: np.ndarray, files: list[str], *, number_copies: bool = True
 ) -> np.ndarray:
     """Identities from content. `files` names the client of each file, where files are clients."""
-    contents = contents - row_contents(table, _ROW_NUMBERS)
     groups = np.zeros(len(table), np.int64)
     if files:
         groups = table.files()

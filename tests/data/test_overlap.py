@@ -352,24 +352,17 @@ def test_an_open_quotation_mark_swallows_no_rows_that_are_true_or_false(label, t
 
 def test_a_tables_clients_may_not_be_named_by_their_persons():
     named = {"person_column": "who", "client_column": "who", "client_names": ["a", "b"]}
-    with pytest.raises(DataError, match="names each person and its client"):
+    with pytest.raises(DataError, match="named by the ids of their persons"):
         by_ids("table", ["a", "b"], **named)
-
-
-def test_row_numbers_do_not_choose_the_public_rows():
-    def public(rows):
-        rows.reset_index(drop=True).reset_index().to_csv("t.csv", index=False)
-        data = {
-            "public_fraction": 0.2,
-            "drop_columns": "index",
-            "columns": {"x": {"range": [0, 50]}},
-        }
-        return set(load(DataConfig(**TABLE, **data, path="t.csv"), 0).public.test[0][:, 0].tolist())
-
-    assert len(public(ROWS) ^ public(ROWS[1:])) <= 1
 
 
 def test_a_readme_does_not_turn_the_parts_of_a_table_into_clients(tmp_path):
     for name in "part-0.csv", "part-1.csv", "README.md":
         (tmp_path / name).touch()
     assert not is_client_folder(tmp_path)
+
+
+def test_a_table_is_no_list_of_clients():
+    ROWS.to_csv("t.csv")
+    with pytest.raises(ValueError, match="looks like a table"):
+        DataConfig(**TABLE, path="t.csv", client_column="x", client_names="t.csv")

@@ -1,3 +1,4 @@
+from collections import OrderedDict
 from decimal import Decimal
 from functools import partial
 from uuid import UUID
@@ -200,6 +201,38 @@ def test_datasets_may_not_share_a_cache_or_fit_a_scaler(other):
     given = {"client": ([first, second],), "test set": ([first], second), "scaler": ([first],)}
     with pytest.raises(DataError, match="read before it"):
         from_clients(*given[other])
+
+
+def test_a_dataset_that_draws_from_a_data_frame_is_refused():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)))
+    drawing = Served(np.take)
+    drawing.read = lambda _: frame.iloc[torch.randint(40, ()).item()].to_numpy()
+    with pytest.raises(DataError, match="more than once"):
+        from_clients([drawing])
+
+
+def test_a_cache_of_recent_items_keeps_each_under_its_own_key():
+    cache = OrderedDict()
+
+    def serve(x, row):
+        cache.setdefault(row, x[row])
+        cache.move_to_end(row)
+        return cache[row]
+
+    data = Served(serve)
+    first = [data.read(row) for row in range(40)]
+    for rows in np.random.default_rng(0).permuted(np.tile(np.arange(40), (3, 1)), axis=1).tolist():
+        from_clients([Subset(data, rows[:30])], Subset(data, rows[30:]))
+        assert all(np.array_equal(item, first[row]) for row, item in cache.items())
+
+
+def test_a_test_set_is_not_read_once_private_records_have_changed_it():
+    shift = np.zeros(3)
+    held = from_clients([Served(lambda x, row: x[row])], Served(lambda x, row: x[row] + shift, 1))
+    held.public.test[0].targets()
+    shift += 1
+    with pytest.raises(DataError, match="has changed since private records"):
+        held.public.test[0].targets()
 
 
 def test_equal_labels_and_indices_do_not_make_data_sets_equal():
