@@ -1,6 +1,6 @@
 """The client list of a ledger: names and positions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class ClientIndex:
         if not isinstance(listed, np.ndarray) or listed.dtype.kind in "UO":
             listed = [self._look_up(client) for client in listed]
         ids = np.asarray(listed)
+        if not ids.size and isinstance(clients, Iterator):
+            raise LedgerError("this iterator of clients may have been used up. Pass a list")
         if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
             raise LedgerError("clients must be names or whole-number positions")
         if ids.size and not 0 <= ids.min() <= ids.max() < self.size:

@@ -113,6 +113,8 @@ class Streams:
         rows, width = values.shape
         if rows != len(self):
             raise ValueError(f"{rows} rows need as many streams, not {len(self)}")
+        if values.dtype.kind == "c":
+            raise ValueError("noise is real, so give complex values as their two real parts")
         if self._normals > _REKEY_AFTER:
             self._streams = [_keystream(s.update(bytes(_KEY_BYTES))) for s in self._streams]
             self._normals = 0

@@ -167,11 +167,12 @@ def make_private(engine: PrivacyEngine, original: Callable[[], Any]) -> Any:
         alone = len(ledger) == 1 and _paying(loader.dataset) in (None, ledger)
         if alone or meter.sampler.dataset is loader.dataset:
             follow(optimizer, loader, meter.payer, inherited=True)
-        else:
-            unmetered = optimizer.pre_step
-            vars(optimizer).update(pre_step=partial(_unnamed_step, optimizer), _unmetered=unmetered)
-            for parameter in optimizer.params:
-                FOLLOWED.setdefault(parameter, _Followed(meter))
+            return made
+        for parameter in optimizer.params:
+            FOLLOWED.setdefault(parameter, _Followed(meter))
+    if meter or vars(engine.accountant).get("_charged"):  # The engine may go on with a copy.
+        unmetered = optimizer.pre_step
+        vars(optimizer).update(pre_step=partial(_unnamed_step, optimizer), _unmetered=unmetered)
     return made
 
 

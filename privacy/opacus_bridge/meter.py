@@ -292,6 +292,8 @@ def _check_optimizer(optimizer: DPOptimizer) -> None:
             "in half precision, rounding lets one record move the sum by more than the clip. Keep "
             "the trainable parameters in float32, and use torch.autocast for speed"
         )
+    if any(p.is_complex() for p in optimizer.params):
+        raise UnaccountableLoop("noise is real, so keep a complex parameter as its two real parts")
     settings = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
     if any(map(tracing.is_private, filter(torch.is_tensor, settings))):
         raise UnaccountableLoop("a learning rate or the like follows a batch, with no noise")

@@ -29,6 +29,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.hooks import BackwardHook
 
@@ -79,6 +80,7 @@ def _wrap_all() -> None:
         _wrap(owner, "__reduce_ex__", _reduce)
     _wrap(model.WRAPPER, "cleanup" if hasattr(model.WRAPPER, "cleanup") else "_close", _let_go)
     _wrap(torch.jit._recursive, "create_script_module", _script)
+    _wrap(torch.export.ExportedProgram, "__init__", _export)
     torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
     _wrap(BackwardHook, "__init__", _note_layer_hooks)
@@ -168,6 +170,17 @@ def _script(module: torch.nn.Module, original: Callable[[], Any]) -> Any:
     if any(layer in FOLLOWED for layer in module.modules()):
         saving.clear(module)
     return original()
+
+
+def _export(program: Any, original: Callable[[], None]) -> None:
+    """An exported program keeps its example inputs, with all the memory that they are views of."""
+
+    def zeros(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(tracing.untraced(tensor))
+
+    original()
+    if any(value in FOLLOWED for value in program.state_dict.values()):
+        program._example_inputs = tree_map_only(torch.Tensor, zeros, program._example_inputs)
 
 
 def _reduce(owner: Any, original: Callable[[], Any]) -> Any:

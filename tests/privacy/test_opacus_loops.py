@@ -527,3 +527,29 @@ def test_a_data_set_may_not_be_joined_to_its_own_augmentation():
     Loop(data=Subset(data, range(6)) + Flipped(Subset(data, range(6, RECORDS))))
     with pytest.raises(UnaccountableLoop, match="more than once"):
         Loop(data=data + Flipped(data))
+
+
+def test_an_exported_model_keeps_no_example_record():
+    loop = Loop().train(steps=1)
+    record = loop.loader.dataset[0][0][None]
+    program = torch.export.export(loop.model.to_standard_module(), (record,))
+    (kept,), _ = program.example_inputs
+    assert kept.untyped_storage().nbytes() == record.nbytes and not kept.any()
+
+
+def test_an_engine_does_not_go_on_with_a_copy_that_has_no_budget():
+    loop, engine = Loop().train(steps=1), PrivacyEngine()
+    engine.accountant, net = (
+        loop.optimizer._accountant,
+        copy.deepcopy(loop.model.to_standard_module()),
+    )
+    model, optimizer, _ = engine.make_private(
+        module=net,
+        optimizer=torch.optim.SGD(net.parameters(), lr=0.1),
+        data_loader=DataLoader(loop.loader.dataset, batch_size=RECORDS),
+        noise_multiplier=5.0,
+        max_grad_norm=1.0,
+    )
+    F.cross_entropy(model(X), Y).backward()
+    with pytest.raises(UnaccountableLoop, match="not charged"):
+        optimizer.step()

@@ -219,3 +219,13 @@ def test_a_total_takes_no_ledger_for_other_records():
     budget = Budget(epsilon=1, delta=1e-5)
     with pytest.raises(LedgerError, match="other `records`"):
         Ledger(budget, total=Ledger(budget, records="split 0"), records="split 1")
+
+
+def test_complex_sums_and_spent_iterators_are_refused():
+    with pytest.raises(ValueError, match="two real parts"):
+        Gaussian(noise_multiplier=1).add_noise(np.zeros((1, 3), complex))
+    ledger, clients = Ledger(Budget(epsilon=1, delta=1e-5)), iter([0])
+    release = Gaussian(noise_multiplier=9)
+    assert ledger.can_pay(clients, release)
+    with pytest.raises(LedgerError, match="used up"):
+        ledger.charge(clients, release)
