@@ -70,7 +70,8 @@ def main(arguments: argparse.Namespace) -> int:
             given[key] = tuple(map(str.strip, value.split(","))) if key in _LISTS else value
     if is_names_file(names := arguments.client_names) and Path(names).is_file():
         given["client_names"] = names_in_file(names)
-    first, constants = next(iter(table_files(arguments.file).items()))
+    files = table_files(arguments.file).items()
+    first, constants = min(files, key=lambda found: not found[0].stat().st_size)
     header = [*read_header(first, stated := DataConfig.model_construct(**given)), *constants]
     columns = {column_key(name): name for name in header}
     for key, name in column_roles(stated):

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstas_dp.config.data import POOLED, DataConfig, Unit
 from fedstas_dp.data import cells, log
-from fedstas_dp.data.identity import plain_id, whole_number
+from fedstas_dp.data.identity import id_hashes, plain_id, whole_number
 from fedstas_dp.data.public import ClientList
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.spelling import canonical
@@ -67,6 +67,16 @@ def by_file(config: DataConfig, private: RawTable, files: list[str], unit: Unit)
         return _with_unlisted(names, owners, homes, unit, "declared")
     note = "The list of clients, from the names of their files, is public."
     return Clients(tuple(names), owners, "file names", note, homes)
+
+
+def check_not_ids(clients: Clients, ids: np.ndarray, exact: bool, unit: Unit) -> None:
+    """Refuse clients that are named by the units that they hold. `ids` has each row's hash."""
+    own = clients.owners[id_hashes(clients.names, exact)[clients.owners] == ids]
+    if 2 * len(own) > len(ids) and len(np.unique(own)) > 1:
+        raise DataError(
+            f"the clients are named by the ids of their {unit}s, and a report makes the names "
+            "public. Name them by their sites, or set data.clients to simulate some"
+        )
 
 
 def _numbered(values: list[str]) -> np.ndarray:

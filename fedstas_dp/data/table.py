@@ -120,15 +120,9 @@ def read_table(
     elif files:
         clients = client_list.by_file(config, private, files, unit)
     notes += [clients.note] if clients else []
-    if clients and (unit == "person" or (unit == "record" and row_ids and not person_ids)):
-        own = clients.owners[
-            id_hashes(clients.names, config.exact_ids)[clients.owners] == identities
-        ]
-        if 2 * len(own) > len(identities) and len(np.unique(own)) > 1:
-            raise DataError(
-                f"the clients are named by the ids of their {unit}s, and a report makes the names "
-                "public. Name them by their sites, or set data.clients to simulate some"
-            )
+    if clients and (of_units := {"person": person_ids, "record": row_ids}.get(unit)):
+        own = of_units.hashes()[rest] if row_ids and person_ids else identities
+        client_list.check_not_ids(clients, own, config.exact_ids, unit)
 
     protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest]}
     if unit == "person":
