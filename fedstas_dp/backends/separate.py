@@ -18,6 +18,9 @@ warnings.filterwarnings("ignore", NO_BATCHING_RULE)
 
 # Under vmap these answer for all records at once. With this answer, each would get the same alone.
 _JOINT_CHECKS = {"_is_all_true": True, "_is_any_true": False}
+# In torch 2.13, vmap and a loop differ for these, on torch's own samples at unequal ranks.
+_WRONG_RULES = {"linalg_solve", "linalg_solve_ex", "linalg_lstsq", "lu_unpack", "index_fill"}
+_WRONG_RULES |= {"index_fill_", "segment_reduce", "_segment_reduce", "native_group_norm"}
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +36,16 @@ class Unshared(TorchFunctionMode):
     _fault: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
         try:
             if isinstance(func, HigherOrderOperator):
                 raise ModelError("it has an autograd function or control-flow operator of its own.")
+            if name in _WRONG_RULES or (name == "roll" and args and not args[0].dim()):
+                raise ModelError(f"vmap's rule for {name} can mix records.")
             result = self.run(func, args, kwargs or {})
         except Exception as error:
             self._fault = self._fault or error
             raise
-        name = getattr(func, "__name__", "")
         if name in _JOINT_CHECKS and bool(result) != _JOINT_CHECKS[name]:
             self._fault = self._fault or ModelError("a value fails a check of its range.")
         return result

@@ -262,6 +262,12 @@ def test_by_record(function):
     assert by_record(function, values[:0]).shape == (0, 3)
 
 
+def test_a_solve_at_unequal_ranks_keeps_records_apart():
+    matrices, sides = torch.rand(5, 1, 5, 5) + 3 * torch.eye(5), torch.rand(5, 5, 1)
+    expected = torch.stack(list(map(torch.linalg.solve, matrices, sides)))
+    torch.testing.assert_close(by_record(torch.linalg.solve, matrices, sides), expected)
+
+
 def test_a_record_on_which_a_function_raises_gives_zeros():
     table, ids = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1, 7, 0, 0, 9])
     found = by_record_or_zero(lambda i: table[i], 2, ids)
