@@ -22,7 +22,7 @@ from fedstas_dp.engine.tables import table_layout, with_scales
 from fedstas_dp.errors import ConfigError
 from fedstas_dp.models import next_token
 from fedstas_dp.protocol.input_map import InputMap
-from fedstas_dp.protocol.input_statistics import input_statistics
+from fedstas_dp.protocol.input_statistics import COUNT, Count, input_statistics
 from fedstas_dp.protocol.plan import InputLayout
 from fedstas_dp.protocol.statistic import Statistic
 from fedstas_dp.protocol.table_statistics import table_statistics
@@ -91,6 +91,8 @@ class Job:
         layout = self._layout(record)
         built_in = input_statistics(layout.shape, layout.linear) if layout else {}
         built_in |= table_statistics(table)
+        if config.size_reports == "each_round":
+            built_in[COUNT] = Count()
         shapes = {name: statistic_shape(statistic, task) for name, statistic in built_in.items()}
         shapes |= {name: self._shape(own) for name, own in self.plugins.releases.items()}
         statistics = self.plugins.releases | built_in

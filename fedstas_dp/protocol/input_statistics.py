@@ -19,7 +19,8 @@ from privacy.core.schema import Floats
 if TYPE_CHECKING:
     from torch import Tensor
 
-INPUT_STATISTICS = SCALE, COLUMNS, MEAN, SPREADS, SPECTRUM, ROUGH_MOMENT, MOMENT, LENGTH = (
+INPUT_STATISTICS = COUNT, SCALE, COLUMNS, MEAN, SPREADS, SPECTRUM, ROUGH_MOMENT, MOMENT, LENGTH = (
+    "input-count",
     "input-scale",
     "input-columns",
     "input-mean",
@@ -78,6 +79,15 @@ def noise_edge(width: int, noise: float) -> float:
 
 class _InputStatistic(Statistic):
     published = False  # The saved weights hold what it found.
+
+
+class Count(_InputStatistic):
+    """The number of units, to divide the other statistics by where no size report gives it."""
+
+    name, kept = COUNT, True
+
+    def contribution(self, inputs: "Tensor", target: "Tensor") -> "Tensor":
+        return target.new_ones(1)
 
 
 class _Scale(_InputStatistic):

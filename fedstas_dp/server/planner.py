@@ -12,6 +12,7 @@ import numpy as np
 
 from fedstas_dp.config.schema import Config, no_honest_member
 from fedstas_dp.errors import ConfigError
+from fedstas_dp.protocol.input_statistics import COUNT, Count
 from fedstas_dp.protocol.plan import InitialPlan, InputLayout, Plan, TableLayout
 from fedstas_dp.protocol.statistic import Statistic
 from fedstas_dp.protocol.table_statistics import table_shares
@@ -165,7 +166,8 @@ def make_plan(
     if not config.training.dp_sgd:
         own = (statistic.name for statistic in statistics if statistic.is_worthwhile(0.0))
         names = (*table_shares(initial.table, 0.0), *own, *input_shares(initial.inputs, 0.0))
-        return plan.model_copy(update={"statistics": names})
+        counted = (COUNT,) if names and config.size_reports == "each_round" else ()
+        return plan.model_copy(update={"statistics": (*counted, *names)})
     rest = math.floor((config.budget.epsilon - initial.size_epsilon) * 1e11 - 0.5) / 1e11
     budget = Budget(epsilon=rest, delta=config.budget.delta)
     try:
@@ -243,6 +245,8 @@ def _with_other_releases(
         if own.is_worthwhile(noise / math.sqrt(own.share))
     ]
     wanted += [(name, share, 1.0) for name, share in input_shares(initial.inputs, noise).items()]
+    if wanted and config.size_reports == "each_round":
+        wanted.insert(0, (COUNT, Count.share, Count.clip))
     for name, share, clip in wanted:
         releases.append(planned(name, share, clip, 1, scope.shares(initial.clients)))
         taken += share

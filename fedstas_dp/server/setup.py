@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedstas_dp.protocol.federation import Broadcast, Federation
 from fedstas_dp.protocol.input_map import InputMap
-from fedstas_dp.protocol.input_statistics import INPUT_STATISTICS
+from fedstas_dp.protocol.input_statistics import COUNT, INPUT_STATISTICS
 from fedstas_dp.protocol.outputs import Reading
 from fedstas_dp.protocol.plan import Plan
 from fedstas_dp.protocol.requests import StatisticRequest
@@ -74,7 +74,7 @@ class Setup:
     def run(self, federation: Federation, known: ClientStatistics) -> None:
         """Release the planned statistics that are left. Once training has begun, none is."""
         for name in () if self._progress.rounds else self._plan.statistics:
-            if name in INPUT_STATISTICS and self._facts.centring and not self.input_map:
+            if name in INPUT_STATISTICS[1:] and self._facts.centring and not self.input_map:
                 self.input_map = self._facts.centring
                 self._save()
             current = self.input_map or InputMap.identity(self._facts.inputs)
@@ -102,6 +102,8 @@ class Setup:
             willing[total.missing] = False
             if total.values is not None:
                 units = known.total_units(asked[willing[asked]])
+                if counted := self.kept(COUNT):  # As a multiple of the assumed sizes.
+                    units *= max(float(counted[0][0]), counted[1], 1 / units)
                 return total.values.reshape(shape).astype(np.float64) / units, total.noise / units
 
     def _take(self, name: str, mean: Floats, noise: float, current: InputMap) -> None:

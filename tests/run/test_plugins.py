@@ -109,6 +109,13 @@ def test_a_resumed_run_keeps_its_releases_and_its_optimizers_state(small_run, tm
     assert resumed.report.charges == unbroken.report.charges
 
 
+def test_a_mean_under_randomized_response_does_not_follow_the_assumed_size(small_run, blobs):
+    clients = [(inputs + 3, labels) for inputs, labels in blobs([100] * 8)]
+    settings = {"sizes.mechanism": "randomized_response", "budget.epsilon": 8, "noise_seed": 0}
+    result = small_run(settings, clients=clients, releases=[Mean()])
+    assert np.allclose(result.releases["mean"], 3, atol=0.5)
+
+
 def test_a_callback_sees_a_copy_of_the_released_model(small_run):
     seen = []
 

@@ -14,7 +14,7 @@ from fedstas_dp.data.generators import forked
 from fedstas_dp.data.reach import copied
 from fedstas_dp.data.state import Isolated
 from fedstas_dp.errors import ConfigError
-from fedstas_dp.protocol.input_statistics import input_statistics
+from fedstas_dp.protocol.input_statistics import COUNT, Count, input_statistics
 from fedstas_dp.protocol.requests import StatisticRequest
 from fedstas_dp.protocol.statistic import Statistic
 from fedstas_dp.protocol.table_statistics import table_statistics
@@ -25,7 +25,7 @@ class StatisticRelease(Release[StatisticRequest]):
 
     def prepare(self) -> None:
         offered = input_statistics(parts_of(self.task.synthetic[0])[0].shape[1:])
-        offered |= {**table_statistics(self.task.table), **self.statistics}
+        offered |= {COUNT: Count(), **table_statistics(self.task.table), **self.statistics}
         if (statistic := offered.get(self.request.channel)) is None:
             raise ValueError(f"this site has no release named {self.request.channel!r}")
         left, right = (*statistic_shape(statistic, self.task), 0)[:2]
