@@ -133,6 +133,8 @@ class Invitation(_InRun):
     """The digest of each site's public key, by name."""
     share: str | None
     """The `share_mark` of the rows that the server deals to this site."""
+    client_column: str | None = None
+    """The column by which the server's settings divide one table among the sites."""
 
 
 class ReleaseRequest(_InRun):

@@ -201,6 +201,7 @@ class Report(Shown, ReportFields):
             yield "Warning", found.warning
         if held := self.guarantee:
             scope = f"for one {self.promise.unit} under {self.promise.trust} trust"
+            scope += self.promise.assumes
             yield "Guarantee", f"epsilon {held.epsilon:g}, delta {held.delta:g}, {scope}"
         else:
             yield "Guarantee", f"none. {self.no_guarantee_because}"

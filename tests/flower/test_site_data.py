@@ -255,3 +255,11 @@ def test_no_site_takes_a_folder_that_holds_another_sites_file(wires, folder):
         wires(
             {"data": data}, own={k: {"data.clients": 1} for k in range(2)}, names=("a", "b")
         ).train()
+
+
+def test_a_site_may_not_drop_the_column_that_divides_the_table(wires, tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y,h\n1,0,a\n2,1,b\n")
+    data = {**SCHEMA, "path": path, "client_column": "h"}
+    own = {1: {"data.client_column": None, "data.client_names": [], "data.drop_columns": ["h"]}}
+    with pytest.raises(RunError, match=r"'b' refused.*just its own share"):
+        wires({"data": data}, own=own, names=("a", "b")).train()

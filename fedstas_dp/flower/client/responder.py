@@ -14,6 +14,7 @@ from fedstas_dp.client.task import Task
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.encoding import Encoding
 from fedstas_dp.data.holdout import held_out
+from fedstas_dp.data.table_file import column_key
 from fedstas_dp.errors import ConfigError, ModelError
 from fedstas_dp.flower.client.accounts import (
     RUNS,
@@ -154,6 +155,9 @@ class Responder:
             raise Refusal("partition", "Use the server's data, seed and settings for the partition")
         if others := self._whole_folder.intersection(map(str.casefold, invitation.sites)):
             raise Refusal("partition", f"data.path holds a file for the site {min(others)!r} too")
+        dividing, dropped = invitation.client_column, map(column_key, own.data.drop_columns)
+        if dividing and not own.data.client_column and column_key(dividing) in dropped:
+            raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
         needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]

@@ -36,6 +36,8 @@ class Messenger:
         timeout: Seconds to wait for a reply.
     """
 
+    client_column: str | None = None
+
     def __init__(
         self,
         transport: Transport,
@@ -102,6 +104,7 @@ class Messenger:
             ),
             encoding=self._encoding,
             share=self._shares.get(self._names[site]),
+            client_column=self.client_column,
             sites=dict(zip(self._names, self._keys, strict=True)),
         ).packet()
 

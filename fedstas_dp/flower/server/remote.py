@@ -60,6 +60,7 @@ class RemoteSites:
         self._messenger = Messenger(
             transport, ledger, terms, plan, encoding, shares, self._note, timeout
         )
+        self._messenger.client_column = config.data.client_column
         self._availability = self._messenger.availability
         self._settle_sizes(final=False)
 
