@@ -60,7 +60,7 @@ class Task:
         self.any_length = False
         """Whether the records are lazy, and the model takes them at any length."""
         if lazy is None or not self._plain:
-            inputs, targets = synthetic_records(*(like if lazy is None else lazy[:1].tensors()))
+            inputs, targets = synthetic_records(*(like if lazy is None else lazy[[0]].tensors()))
             inputs, lazy = self.encode(inputs), None
             if self.encoder:  # Random inputs all spell the empty text.
                 inputs = synthetic_records(inputs, targets)[0]

@@ -32,8 +32,14 @@ log = logging.getLogger(__name__)
 
 def gathered(clients: Mapping[str, Any], test: Any) -> Gathered:
     """Read the clients, whose keys name them in an error, and the test set if there is one."""
-    sources = {**clients} if test is None else {**clients, _TEST: test}
-    given = {owner: _parts(source, owner) for owner, source in sources.items()}
+    # Before any private record is read, which could change what the test set gives.
+    public = {} if test is None else {_TEST: _parts(test, _TEST)}
+    if isinstance(public.get(_TEST), Dataset) and any(
+        isinstance(source, IterableDataset) for source in clients.values()
+    ):
+        items = listed(map(public[_TEST].__getitem__, range(len(public[_TEST]))), _TEST, False)
+        public[_TEST] = Subset(items, range(len(items)))  # type: ignore[arg-type]
+    given = {owner: _parts(source, owner) for owner, source in clients.items()} | public
     if (several := _is_several(given)) or _is_lazy(given):
         return _lazily(given, list(clients), several)
     return _as_tensors(given, list(clients))

@@ -12,7 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, each, label_apart, parts_of
-from fedstas_dp.data.generators import secret_rng
+from fedstas_dp.data.generators import ALIKE, secret_rng
 from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
 from fedstas_dp.errors import DataError
@@ -60,7 +60,8 @@ class LazyRecords:
         extremes: A few records, which hold each part's least and greatest integer and length.
         change: Applied to each record after it is read.
         persons: Where the unit is a person, the key of each record's person at the scan.
-        fixed: Whether each record must stay as the scan read it.
+        public: Whether this is a test set, whose random draws follow each item's index.
+        fixed: By index, the hashes that a test set's items must keep.
     """
 
     sources: Sequence[Any]
@@ -72,7 +73,8 @@ class LazyRecords:
     extremes: np.ndarray
     change: Callable[[Any, Tensor], Record] = lambda *record: record
     persons: np.ndarray | None = None
-    fixed: bool = False
+    public: bool = False
+    fixed: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -111,7 +113,10 @@ class LazyRecords:
         """
         source, index = self.places[row].tolist()
         try:
-            item = _item(self.sources[source], self.readers[source], index, secret, secret)
+            rng = ALIKE
+            if self.readers[source] and (secret or self.public):
+                rng = secret_rng() if secret else np.random.default_rng(index)
+            item = _item(self.sources[source], self.readers[source], index, rng, secret)
             persons = self.persons if self.readers[source] else None
             if persons is not None and not is_of_person(item, persons[row]):
                 raise DataError(
@@ -121,7 +126,7 @@ class LazyRecords:
             record = _fitted(as_record(item), self.like)
             if form(record, 1) != form(self.like, 1):
                 raise DataError("its form differs from the other records'")
-            if self.fixed and record_hashes(record) != self.hashes[row].tolist():
+            if self.fixed is not None and record_hashes(record) != self.fixed[index].tolist():
                 raise DataError(
                     "it has changed since private records were read, and could show them. Let the "
                     "test set share no state with the clients, such as a layer in training mode"
@@ -176,7 +181,7 @@ def scanned(
     persons: list[list[Any]] = [[] for _ in sizes]
     for row, (holder, index) in enumerate(progress(places.tolist(), "Reading the records")):
         try:
-            item = _item(sources[owners[holder]], readers[holder], index, False, private)
+            item = _item(sources[owners[holder]], readers[holder], index, ALIKE, private)
             record = as_record(item)
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
@@ -205,19 +210,27 @@ def scanned(
             if reader:
                 _check_repeatable(reader, holder, owner, max(2, _REREAD // len(owners)))
         _check_alone(records, earlier, owners)
-    elif not records.in_memory:  # Public items that vary by themselves cannot be held to the scan.
-        fixed = replace(records, fixed=True)
-        with suppress(DataError):
-            for row in np.linspace(0, len(fixed) - 1, min(len(fixed), _REREAD), dtype=int):
-                fixed.read(row, secret=False)
-            records = fixed
+    elif not records.in_memory:
+        records = _held_fixed(replace(records, public=True))
     return records, persons, faulty
 
 
-def _item(source: Any, reader: Reader | None, index: int, secret: bool, private: bool) -> Any:
+def _held_fixed(test: LazyRecords) -> LazyRecords:
+    """A test set that must stay as it is now, unless its items vary by themselves."""
+
+    def hashes(rows: Any) -> np.ndarray:
+        records: Any = (test.read(row, secret=False) for row in rows)
+        return np.array(list(map(record_hashes, records)), np.uint64)
+
+    sample = np.linspace(0, len(test) - 1, min(len(test), _REREAD), dtype=int)
+    fixed = hashes(range(len(test)))
+    return replace(test, fixed=fixed) if np.array_equal(hashes(sample), fixed[sample]) else test
+
+
+def _item(source: Any, reader: Reader | None, index: int, rng: Any, private: bool) -> Any:
     if reader is None:
         return source[index]
-    return reader.item(index, secret_rng() if secret else np.random.default_rng(0), private)
+    return reader.item(index, rng, private)
 
 
 def _reader(source: Any) -> Reader | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from fedstas_dp.data.generators import generators_among, reseed, seeded
+from fedstas_dp.data.generators import ALIKE, generators_among, reseed, seeded
 from fedstas_dp.data.origins import Origin, origin_of
 from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
 from fedstas_dp.data.state import Snapshot, changeable
@@ -77,10 +77,10 @@ class Reader:
         """An item whose read may make a generator, which must then keep no trace of the record."""
         known = self._generators
         try:
-            return self.item(index, np.random.default_rng(0), private=False)
+            return self.item(index, ALIKE, private=False)
         finally:
             self.survey()
-            reseed([g for g in self._generators if g not in known], np.random.default_rng(0))
+            reseed([g for g in self._generators if g not in known], ALIKE)
 
     def _forget(self) -> None:
         """Empty any cache on `__getitem__`, which could repeat another record's item unseen."""

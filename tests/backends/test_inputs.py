@@ -22,6 +22,7 @@ from fedstas_dp.data import lazy
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.errors import DataError, ModelError
+from fedstas_dp.features import build_features
 
 COUNT, WIDTH = 24, 14
 _GENERATOR = torch.Generator().manual_seed(0)
@@ -411,3 +412,10 @@ def test_only_an_adapters_weights_are_saved_and_they_load_back(tmp_path):
     assert not module.eval()(**TOKENS).logits.equal(expected)
     assert not module.load_state_dict(saved, strict=False).unexpected_keys
     assert module(**TOKENS).logits.equal(expected)
+
+
+def test_fixed_features_take_a_list_of_images():
+    clients = [(list(torch.rand(9, 1, 6, 6)), [0, 1, 0] * 3)]
+    model = nn.Sequential(nn.Flatten(), nn.LazyLinear(2))
+    model(build_features("dct", (1, 6, 6))(torch.rand(1, 1, 6, 6)))
+    assert fedstas_dp.run(model=model, clients=clients, features="dct", rounds=1).report.rounds

@@ -235,6 +235,32 @@ def test_a_test_set_is_not_read_once_private_records_have_changed_it():
         held.public.test[0].targets()
 
 
+def test_a_stream_cannot_change_the_test_set():
+    shift = np.zeros(3)
+
+    class Moving(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield np.add(shift, 1, out=shift), 0
+
+    def test_set():
+        return Served(lambda x, row: x[row] + shift - torch.rand(3).numpy(), 1)
+
+    inputs = from_clients([Moving()], test_set()).public.test[0].tensors()[0]
+    assert abs(inputs.mean()) < 0.5 and shift.all()
+
+
+def test_each_test_item_has_its_own_draws_and_no_private_one_follows_the_count():
+    test = from_clients([Served(lambda x, row: x[row])], Served(lambda x, _: x[0], 1))
+    assert len(test.public.test[0].tensors()[0].unique(dim=0)) == 40
+
+    def first_hash(size):
+        own = [np.random.default_rng() for _ in range(size)]
+        data = Served(lambda x, row: x[row] + own[row].random(), size=size)
+        return from_clients([data]).records.inputs.hashes[0].tolist()
+
+    assert first_hash(30) == first_hash(31)
+
+
 def test_equal_labels_and_indices_do_not_make_data_sets_equal():
     def indices(x):
         return [(row // 4, row % 4) for row in range(len(x))]
