@@ -80,17 +80,23 @@ def check_one_batch(model: nn.Module, trace: Trace) -> None:
             )
 
 
-def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
-    """Opacus takes row i of each input that it has stored for a layer to be record i's."""
+def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool, vouched: bool) -> None:
+    """Opacus takes row i of each input that it has stored for a layer to be record i's.
+
+    In `vouched` code, a sorted packed sequence may give a recurrent layer just the first rows.
+    """
     records = loss._trace.records
     for name, layer in model.named_modules():
+        if vouched and isinstance(layer, RNNLinear):
+            continue
         axis = batch_axis(layer, batch_first=batch_first)
         for rows, *_ in getattr(layer, "activations", ()) if has_trainable_params(layer) else ():
-            layout = getattr(rows, "_layout", Rows(axis))
+            layout = Rows(axis) if vouched else getattr(rows, "_layout", Rows(axis))
             if rows.shape[axis : axis + 1] != (records,) or (
                 records > 1 and not isinstance(layout, Mixed) and layout != Rows(axis)
             ):
                 raise UnaccountableLoop(
                     f"the input of layer {name!r} does not have one row per record: keep tokens "
-                    "out of the batch axis, expand shared inputs to it, and check batch_first"
+                    "out of the batch axis, expand shared inputs to it, multiply by a mask in "
+                    "place of selecting rows, and check batch_first"
                 )

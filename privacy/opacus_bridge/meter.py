@@ -116,10 +116,10 @@ class Meter:
             losses.check_loss(loss, reduction, vouched=self.payer.vouched)
             if reduction:  # A ghost pass never adds two batches' rows.
                 losses.check_one_batch(model, loss._trace)
-            if self.payer.vouched:  # The layers of a packed sequence see fewer rows.
+            if vouched := self.payer.vouched:
                 check_order(loss, loss._trace.records)
-            else:
-                losses.check_layers(model, loss, batch_first=self.batch_first)
+            if reduction or not vouched:  # A ghost pass counts the rows of the calls it reaches.
+                losses.check_layers(model, loss, batch_first=self.batch_first, vouched=vouched)
 
     def note_batches(self, optimizer: DPOptimizer) -> tracing.Trace:
         """Match the gradients that are to join the open sum to their batches, and give the last."""

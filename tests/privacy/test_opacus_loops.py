@@ -553,3 +553,14 @@ def test_an_engine_does_not_go_on_with_a_copy_that_has_no_budget():
     F.cross_entropy(model(X), Y).backward()
     with pytest.raises(UnaccountableLoop, match="not charged"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("second", [lambda x: torch.eye(4), lambda x: x[x[:, 0] > 0]])
+def test_the_callers_statement_does_not_cover_a_layers_call_on_fewer_rows(second):
+    loop = Loop(vouch=True)
+
+    def forward(x):
+        extra = loop.model(second(x))
+        return loop.model(x) + F.pad(extra, (0, 0, 0, RECORDS - len(extra)))
+
+    loop.refuses("one row per record", forward, charges=0)
