@@ -8,9 +8,11 @@ import numpy as np
 from torch.utils.data import Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
+from fedstas_dp.data.fields import parts_of
 from fedstas_dp.data.forms import is_several
+from fedstas_dp.data.generators import forked
 from fedstas_dp.data.identity import hashes, mix
-from fedstas_dp.data.lazy import LazyRecords
+from fedstas_dp.data.lazy import LazyRecords, record_hashes
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
 from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied
 from fedstas_dp.data.reach import named, reached
@@ -18,7 +20,7 @@ from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows, identity
 
 _NOWHERE = np.zeros(0, np.uint64)
-_MANY = 20
+_MANY, _OFTEN = 20, 5
 _COPIES = "If they are separate records that share an input, pass copies as tensors"
 
 
@@ -62,16 +64,38 @@ def _check_items(owners: list[str], records: LazyRecords, unit: Unit) -> None:
     if unit == "record" and len(rows):
         # These ignore their index. One that stores nothing only makes up random items.
         for k in (holders[p[0]] for p in parts if len(p) >= _MANY and not np.ptp(contents[p])):
-            if any(map(_stores_many, reached(records.sources[k], named))):
+            if _stores_records(records.sources[k]):
                 raise _given_again([owners[k]])
+        for part in parts:
+            row, source = _oversampled(contents[part]), records.sources[holders[part[0]]]
+            if row is not None and _is_no_chance(records, part[row]) and _stores_records(source):
+                raise _given_again([owners[holders[part[0]]]])
         classes = np.unique(targets[rows], return_inverse=True)[1]
         if copies := evenly_copied(contents[rows], classes).tolist():
             raise _given_again([owners[k] for k in np.unique(holders[rows[copies]])[:2]])
 
 
-def _stores_many(value: Any) -> bool:
-    is_store = isinstance(value, list | tuple) or hasattr(type(value), "shape")
-    return is_store and length_hint(value) >= _MANY
+def _oversampled(contents: np.ndarray) -> int | None:
+    """The place of an item that comes often, if far too few come rarely for that to be chance."""
+    _, first, counts = np.unique(contents, return_index=True, return_counts=True)
+    often, rarely = (counts >= _OFTEN).sum(), ((counts > 1) & (counts < _OFTEN)).sum()
+    return int(first[counts.argmax()]) if len(counts) > 1 and often > 2 * rarely else None
+
+
+def _is_no_chance(records: LazyRecords, row: int) -> bool:
+    """Whether an item is drawn at random, or has too many different values to be merely common."""
+    with forked(seed=0):
+        reads = [record for _ in range(_OFTEN) if (record := records.read(row))]
+    parts = (part for record in reads[:1] for part in parts_of(record[0]))
+    reals = (part for part in parts if part.is_floating_point() or part.itemsize == 1)
+    varies = len({tuple(record_hashes(record)) for record in reads}) > 1
+    return varies or any(len(part.unique()) >= _MANY for part in reals)
+
+
+def _stores_records(source: Any) -> bool:
+    found = reached(source, named)
+    stores = (v for v in found if isinstance(v, list | tuple) or hasattr(type(v), "shape"))
+    return any(length_hint(store) >= _MANY for store in stores)
 
 
 def _given_again(owners: list[str]) -> DataError:

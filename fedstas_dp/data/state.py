@@ -94,6 +94,11 @@ class Isolated:
         self.generators = draws.generators_among(found)
         self._scripted = any(isinstance(value, torch.jit.ScriptFunction) for value in found)
         self.runs_own_code = bool(self.generators) or any(map(_is_users_code, found))
+        if self.runs_own_code and any(type(value).__module__ == "itertools" for value in found):
+            raise ModelError(
+                "The code holds an iterator from itertools, which would count the records and "
+                "cannot be put back between them. Draw at random from torch instead."
+            )
         outside = list(_outside(roots, self._parts)) if self.runs_own_code else []
         layers = (m for m in outside if isinstance(m, nn.Module))
         outside = [part for part in (*outside, *map(vars, layers)) if id(part) not in self._parts]

@@ -1,6 +1,7 @@
 """No state of a model, loss or Dataset carries one record's values or draws to another."""
 
 import functools
+import itertools
 import random
 from collections import namedtuple
 
@@ -15,6 +16,7 @@ from fedstas_dp.client.releases.client_update import ClientUpdateRelease
 from fedstas_dp.client.task import Task
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.data.state import Isolated
+from fedstas_dp.errors import ModelError
 
 KINDS = pytest.mark.parametrize("kind", ["auto", "reference"])
 GLOBAL_RNG = np.random.default_rng(0)
@@ -283,3 +285,10 @@ def test_a_client_does_not_change_the_rounding_of_anothers_steps(monkeypatch, la
         emptied = clients[:kept] + [(x[:0], y[:0]) for x, y in clients[kept:]]
         fedstas_dp.run(settings, model=model, clients=emptied)
         assert len(found[-1]) == kept and torch.equal(found[-1], found[0][:kept])
+
+
+def test_an_iterator_that_would_count_the_records_is_refused(net):
+    module = net(lambda m, x: m.a(x * next(m.signs)), a=nn.Linear(6, 3))
+    module.signs = itertools.cycle([1, -1])
+    with pytest.raises(ModelError, match="itertools"):
+        Isolated(module)

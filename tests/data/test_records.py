@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from contextlib import nullcontext
 from decimal import Decimal
 from functools import partial
 from uuid import UUID
@@ -259,6 +260,20 @@ def test_each_test_item_has_its_own_draws_and_no_private_one_follows_the_count()
         return from_clients([data]).records.inputs.hashes[0].tolist()
 
     assert first_hash(30) == first_hash(31)
+
+
+@pytest.mark.parametrize("kind", ["image", "drawn", "blank"])
+def test_a_dataset_may_not_balance_its_classes_by_repeats(kind):
+    class Balanced(Served):
+        def __getitem__(self, row):
+            drawn = torch.randint(2, ()).item() * (kind == "drawn")
+            return self.stored[row if row % 2 else drawn], 0
+
+    balanced = Balanced(np.take)
+    balanced.stored = np.random.default_rng(0).normal(size=(40, 3 if kind == "drawn" else 30))
+    balanced.stored[0] *= kind != "blank"  # Blank items may be equal by chance.
+    with nullcontext() if kind == "blank" else pytest.raises(DataError, match="more than once"):
+        from_clients([balanced])
 
 
 def test_equal_labels_and_indices_do_not_make_data_sets_equal():
