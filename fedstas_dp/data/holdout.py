@@ -14,8 +14,8 @@ def held_out(records: Records, fraction: float, seed: int | None) -> Records:
     """The records, with each unit marked as held out with this probability, by its own identity.
 
     Rows that came with no identity are known by their content and their number among the exact
-    copies at the same client, and such persons by their first row. Call this before any features
-    are computed from the rows.
+    copies at the same client, and such persons by their first row. A Dataset's equal items stay
+    together. Call this before any features are computed from the rows.
     """
     if not fraction:
         return records
@@ -24,7 +24,9 @@ def held_out(records: Records, fraction: float, seed: int | None) -> Records:
             contents, labels = records.inputs.hashes.T
         else:
             contents, labels = (row_hashes(t.numpy()) for t in (records.inputs, records.targets))
-        copies = mix(mix(contents, labels), _owners(records))
+        # A random transform can make different records look like copies.
+        drawn = isinstance(records.inputs, LazyRecords) and not records.inputs.in_memory
+        copies = None if drawn else mix(mix(contents, labels), _owners(records))
         identities = numbered(contents, copies) if records.persons is None else contents
     if (persons := records.persons) is not None:
         identities = np.repeat(identities[persons[:-1]], np.diff(persons))

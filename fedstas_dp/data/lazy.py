@@ -62,6 +62,7 @@ class LazyRecords:
         persons: Where the unit is a person, the key of each record's person at the scan.
         public: Whether this is a test set, whose random draws follow each item's index.
         fixed: By index, the hashes that a test set's items must keep.
+        kept: By index, the items of a test set that would differ if it were read again.
     """
 
     sources: Sequence[Any]
@@ -75,6 +76,7 @@ class LazyRecords:
     persons: np.ndarray | None = None
     public: bool = False
     fixed: np.ndarray | None = None
+    kept: Sequence[Record] = ()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -112,6 +114,8 @@ class LazyRecords:
         Its random augmentation is fresh and secret, or else the same at every call.
         """
         source, index = self.places[row].tolist()
+        if self.kept:
+            return self.change(*self.kept[index])
         try:
             rng = ALIKE
             if self.readers[source] and (secret or self.public):
@@ -216,7 +220,7 @@ def scanned(
 
 
 def _held_fixed(test: LazyRecords) -> LazyRecords:
-    """A test set that must stay as it is now, unless its items vary by themselves."""
+    """A test set that must stay as it is now. One that varies by itself is kept in memory."""
 
     def hashes(rows: Any) -> np.ndarray:
         records: Any = (test.read(row, secret=False) for row in rows)
@@ -224,7 +228,10 @@ def _held_fixed(test: LazyRecords) -> LazyRecords:
 
     sample = np.linspace(0, len(test) - 1, min(len(test), _REREAD), dtype=int)
     fixed = hashes(range(len(test)))
-    return replace(test, fixed=fixed) if np.array_equal(hashes(sample), fixed[sample]) else test
+    if np.array_equal(hashes(sample), fixed[sample]):
+        return replace(test, fixed=fixed)
+    kept: Any = [test.read(row, secret=False) for row in range(len(test))]
+    return replace(test, kept=kept)
 
 
 def _item(source: Any, reader: Reader | None, index: int, rng: Any, private: bool) -> Any:

@@ -16,6 +16,7 @@ from fedstas_dp.config.schema import Config
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.records import FederatedData, Records, from_clients
+from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.engine.folder import check_usable, resumed_config
 from fedstas_dp.engine.job import Job
 from fedstas_dp.engine.magnitudes import check_magnitudes
@@ -26,6 +27,7 @@ from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, so
 from fedstas_dp.engine.training import Callback, OnRound, Training, open_run
 from fedstas_dp.engine.version1 import Handover, leaking_split
 from fedstas_dp.errors import ConfigError
+from fedstas_dp.models import import_callable
 from fedstas_dp.protocol.statistic import Statistic
 from fedstas_dp.selection import Rule
 from fedstas_dp.server.optimizer import Optimizer
@@ -198,7 +200,14 @@ def _prepare(
         data = clients
         data.check_unit(config.unit, config.person_sites)
     elif clients is not None:
-        data = from_clients(clients, test, **units(config, resume))
+        own = (
+            import_callable(config.model) if ":" in config.model and not callable(model) else model
+        )
+        before = Snapshot(changeable((own, loss)))  # A Dataset may run the model on its records.
+        try:
+            data = from_clients(clients, test, **units(config, resume))
+        finally:
+            before.restore()
     elif test is not None:
         raise ConfigError("`test` goes with `clients`; for files, use the data section")
     else:

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import MinMaxScaler
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
+import fedstas_dp
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.lazy import LazyRecords, form
 from fedstas_dp.data.load import load
 from fedstas_dp.data.records import from_clients
@@ -274,6 +276,34 @@ def test_a_dataset_may_not_balance_its_classes_by_repeats(kind):
     balanced.stored[0] *= kind != "blank"  # Blank items may be equal by chance.
     with nullcontext() if kind == "blank" else pytest.raises(DataError, match="more than once"):
         from_clients([balanced])
+
+
+def test_a_test_set_that_varies_by_itself_is_kept_as_first_read():
+    shift = np.zeros(3)
+    test = Served(lambda x, row: x[row] + shift + np.random.default_rng().random() / 99, 1)
+    held = from_clients([Served(lambda x, row: x[row])], test).public.test[0]
+    before = held.tensors()[0]
+    shift += 1
+    assert held.tensors()[0].equal(before)
+
+
+def test_items_that_a_transform_makes_equal_are_held_out_whatever_their_place():
+    def held(first):
+        data = Served(lambda x, row: x[row] * (row > 3))
+        return held_out(from_clients([Subset(data, range(first, 40))]).records, 0.5, 0).held_out
+
+    assert all(np.array_equal(held(0)[first:], held(first)) for first in (1, 2, 3))
+
+
+def test_a_dataset_that_runs_the_model_leaves_no_record_in_it():
+    class Keeping(torch.nn.Linear):
+        def forward(self, x):
+            self.last = x.detach()
+            return super().forward(x)
+
+    model = Keeping(3, 2)
+    data = Served(lambda x, row: (model(torch.tensor(x[row]).float()), x[row])[1])
+    assert not hasattr(fedstas_dp.run(model=model, clients=[data], rounds=1).model, "last")
 
 
 def test_equal_labels_and_indices_do_not_make_data_sets_equal():
