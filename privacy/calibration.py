@@ -32,8 +32,9 @@ def epsilon_of(releases: Sequence[Planned], delta: float, gate: GateKind = "plan
 
 def gate_for(budget: Budget, releases: Sequence[Planned], gate: GateKind = "plan") -> Gate | None:
     """A gate within `budget` that admits all these releases, or None if there is none."""
+    releases = tuple(releases)
     if _checked(gate) == "plan":
-        plan = PlanGate(releases=tuple(releases))
+        plan = PlanGate(releases=releases)
         return plan if plan.epsilon(budget.delta) <= budget.epsilon else None
     fitted: GaussianFilter | RenyiFilter
     if gate == "gaussian":
@@ -104,6 +105,7 @@ def affordable_rounds(
     most: int = MOST_ROUNDS,
 ) -> int:
     """How many times, up to `most`, one client can make this release beside the others."""
+    beside = tuple(beside)
 
     def fits(uses: int) -> bool:
         releases = [*beside, Planned(mechanism=mechanism, uses=uses)]

@@ -32,6 +32,9 @@ _FILLS = {torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_l
 _FILLS |= {Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_, Tensor.exponential_, Tensor.random_}
 _READS = {torch.normal, torch.bernoulli, torch.multinomial, Tensor.bernoulli, Tensor.multinomial}
 _READS |= {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
+# These give a plain tensor the size of a traced one, with no call that shows it.
+_SIZED = {Tensor.expand_as, Tensor.view_as, Tensor.reshape_as, Tensor.resize_as_}
+_SIZED |= {torch.broadcast_tensors}
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -67,6 +70,8 @@ class RandomRows(TorchFunctionMode):
         if trace is None:
             return func(*args, **kwargs)
         if not (func in _FILLS or func in _READS):
+            if func in _SIZED and any(isinstance(each, Traced) for each in args):
+                trace.counted = True
             return _noting_operands(func(*args, **kwargs), args, kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if any(isinstance(each, Traced) for each in tensors):

@@ -17,6 +17,7 @@ from privacy import (
     calibrate_noise,
     epsilon_of,
 )
+from privacy.calibration import gate_for
 
 BUDGET = Budget(epsilon=1, delta=1e-5)
 both_gates = pytest.mark.parametrize("gate", ["filter", "plan"])
@@ -90,3 +91,11 @@ def test_bad_requests_are_refused(gate):
     with pytest.raises(ValueError, match="'filter' or 'plan'"):
         calibrate_noise(BUDGET, gate=gate.upper())
     assert epsilon_of([], 1e-5, gate) == 0
+
+
+def test_releases_may_come_from_an_iterator():
+    budget, release = Budget(epsilon=3, delta=1e-5), Gaussian(noise_multiplier=9)
+    beside = [Planned(mechanism=release, uses=20, channel="other")]
+    assert gate_for(Budget(epsilon=0.5, delta=1e-5), iter(beside), "filter") is None
+    counts = {affordable_rounds(budget, release, beside=given) for given in (beside, iter(beside))}
+    assert len(counts) == 1

@@ -564,3 +564,16 @@ def test_the_callers_statement_does_not_cover_a_layers_call_on_fewer_rows(second
         return loop.model(x) + F.pad(extra, (0, 0, 0, RECORDS - len(extra)))
 
     loop.refuses("one row per record", forward, charges=0)
+
+
+def test_a_weight_that_is_expanded_to_the_batch_may_not_carry_its_size():
+    loop = Loop(data=TensorDataset(X.repeat(8, 1).clone(), Y.repeat(8)))
+    loop.loader.batch_sampler.sample_rate = 0.5
+
+    def weighted(out, _):
+        weights = torch.tensor([1.0, 3.0]).expand_as(out)
+        return (weights / weights.sum() * out.square()).mean()
+
+    loop.criterion = weighted
+    with pytest.raises(UnaccountableLoop, match="size"):
+        loop.train(steps=30)
