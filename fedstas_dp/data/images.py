@@ -47,6 +47,11 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     roots = filter(None, (path, test_folder))
     named = {folder.name for root in roots for folder in _entries(root, folders=True)}
     labels = list(config.labels) or sorted(named)
+    if len({label.casefold() for label in labels}) < len(set(labels)) and not config.labels:
+        raise DataError(
+            f"{path}: some class folders differ only in letter case. Give each class one name, or "
+            "list both in data.labels"
+        )
     if len(labels) < 2 or len(set(labels)) < len(labels):
         raise DataError(f"{path} must hold a folder of images for each of two or more classes")
     classes = {"cifar10": 10, "cifar100": 100}.get(config.name, len(labels))

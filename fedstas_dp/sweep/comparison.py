@@ -142,7 +142,7 @@ def _public_data(settings: dict[str, Any]) -> str:
         return ""
     keys = ["public_path", "test_path", "public_fraction", "validation_fraction"]
     if any(settings.get(f"data.{key}") for key in keys[2:]):
-        keys += ["path", "seed", "person_column", "id_column", "exact_ids"]
+        keys += ["path", "seed", "person_column", "id_column", "exact_ids", "token_ids"]
         if Path(settings["data.path"]).is_dir():  # Where files are clients, their names count too.
             keys += ["client_column", "clients", "partition", "dirichlet_alpha", "size_skew"]
     elif settings.get("data.name") != "table":  # Its test set may be in there.

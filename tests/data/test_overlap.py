@@ -366,3 +366,10 @@ def test_a_table_is_no_list_of_clients():
     ROWS.to_csv("t.csv")
     with pytest.raises(ValueError, match="looks like a table"):
         DataConfig(**TABLE, path="t.csv", client_column="x", client_names="t.csv")
+
+
+def test_class_folders_that_differ_only_in_case_are_refused(tmp_path):
+    for name in "train/cat", "train/dog", "test/Cat":
+        (tmp_path / name).mkdir(parents=True)
+    with pytest.raises(DataError, match="only in letter case"):
+        load(DataConfig(name="images", path=tmp_path), 0)
