@@ -13,7 +13,7 @@ from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, hashes, mix, numbered, split_note
-from fedstas_dp.data.overlap import CONTENT, check_read_once, repeated_rows
+from fedstas_dp.data.overlap import CONTENT, check_read_once, evenly_copied
 from fedstas_dp.errors import DataError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -110,15 +110,12 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
 
 def _check_not_oversampled(files: list[Path], contents: np.ndarray, targets: np.ndarray) -> None:
     """Refuse a class, or the whole folder, if most of its images were copied equally often."""
-    classes = np.split(np.arange(len(files)), np.flatnonzero(np.diff(targets)) + 1)
-    for rows in (*classes, np.arange(len(files))):
-        if (copies := rows[repeated_rows(contents[rows], rows)]).size:
-            raise DataError(
-                f"{files[copies[1]]} repeats {files[copies[0]]}, and many other images come "
-                f"{len(copies)} times too, so each would count as that many records, and have less "
-                "protection. Keep one copy. To oversample a class, weight its loss by a public "
-                "constant"
-            )
+    if (copies := evenly_copied(contents, targets)).size:
+        raise DataError(
+            f"{files[copies[1]]} repeats {files[copies[0]]}, and many other images come "
+            f"{len(copies)} times too, so each would count as that many records, and have less "
+            "protection. Keep one copy. To oversample a class, weight its loss by a public constant"
+        )
 
 
 def training_folder(path: Path, labels: tuple[str, ...]) -> Path | None:
