@@ -74,7 +74,8 @@ class Setup:
     def run(self, federation: Federation, known: ClientStatistics) -> None:
         """Release the planned statistics that are left. Once training has begun, none is."""
         for name in () if self._progress.rounds else self._plan.statistics:
-            if name in INPUT_STATISTICS[1:] and self._facts.centring and not self.input_map:
+            reads_inputs = name in INPUT_STATISTICS and name != COUNT
+            if reads_inputs and self._facts.centring and not self.input_map:
                 self.input_map = self._facts.centring
                 self._save()
             current = self.input_map or InputMap.identity(self._facts.inputs)

@@ -32,11 +32,10 @@ class Messenger:
         plan: Gives the plan or, before there is one, its dry run.
         encoding: The content of `encoding.json`.
         shares: The `share_mark` of each site that is dealt a share, by name.
+        client_column: The column by which the run's settings divide one table among the sites.
         note: Told of each failure, with the site and what it did.
         timeout: Seconds to wait for a reply.
     """
-
-    client_column: str | None = None
 
     def __init__(
         self,
@@ -46,6 +45,7 @@ class Messenger:
         plan: Callable[[], Plan],
         encoding: dict[str, Any],
         shares: Mapping[str, str | None],
+        client_column: str | None,
         note: Callable[[int, str], None],
         timeout: float,
     ) -> None:
@@ -55,7 +55,7 @@ class Messenger:
         self._input_maps: dict[str, str | None] = {}  # The one that each session is known to hold.
         self._last_updates: dict[int, Mechanism] = {}
         self._evaluated: dict[int, set[str]] = {}  # The channels since each site's last update.
-        self._charges_read, self._shares = 0, shares
+        self._charges_read, self._shares, self._client_column = 0, shares, client_column
         columns = [feature["name"] for feature in encoding.get("features", ())]
         self.availability = Availability(
             transport, self._names, self._invitation, note, columns, timeout
@@ -104,7 +104,7 @@ class Messenger:
             ),
             encoding=self._encoding,
             share=self._shares.get(self._names[site]),
-            client_column=self.client_column,
+            client_column=self._client_column,
             sites=dict(zip(self._names, self._keys, strict=True)),
         ).packet()
 

@@ -58,9 +58,16 @@ class RemoteSites:
         self._config, self._scope, self._timeout = config, terms.scope, timeout
         self._path, self._state = state, ServerState.load(state, ledger)
         self._messenger = Messenger(
-            transport, ledger, terms, plan, encoding, shares, self._note, timeout
+            transport,
+            ledger,
+            terms,
+            plan,
+            encoding,
+            shares,
+            config.data.client_column,
+            self._note,
+            timeout,
         )
-        self._messenger.client_column = config.data.client_column
         self._availability = self._messenger.availability
         self._settle_sizes(final=False)
 
