@@ -196,7 +196,7 @@ class Evaluation:
         if targets.numel() != len(targets):
             return None
         if outputs.numel() != len(outputs):
-            return "logits" if classes and outputs.dim() == 2 else None
+            return self._class_reading(outputs, targets) if classes and outputs.dim() == 2 else None
         at_zero, at_half = (
             float(self._losses(torch.full_like(outputs[:1], value), torch.zeros_like(targets[:1])))
             for value in (0.0, 0.5)
@@ -207,6 +207,16 @@ class Evaluation:
             return "value"
         logistic = math.isclose(at_half / at_zero, math.log2(1 + math.exp(0.5)), rel_tol=1e-3)
         return "logits" if logistic else None
+
+    def _class_reading(self, outputs: Tensor, targets: Tensor) -> Reading:
+        """Outputs that add up to 1 are probabilities, unless the loss ignores a shift of them."""
+        if (outputs < 0).any() or not ((outputs.sum(1) - 1).abs() < 1e-3).all():
+            return "logits"
+        with suppress(Exception):  # A loss may refuse a probability above 1.
+            shifted = (self._losses(outputs + shift, targets) for shift in (0, 1))
+            if torch.allclose(*shifted, rtol=1e-4):
+                return "logits"
+        return "probability"
 
     def _measure(self, name: str, outputs: Tensor) -> float:
         copies = (values.to("cpu", copy=True) for values in (outputs, self._targets))

@@ -193,3 +193,24 @@ def test_coefficients_name_only_declared_categories(tmp_path):
     found = pd.read_csv(tmp_path / "odds.csv")[1:].set_index("category").coefficient
     b, a = logit(result.predict(pd.DataFrame({"ward": ["b", "a"]})).p_1)
     assert found.to_dict() == pytest.approx({"b": 0, "a": a - b}, abs=1e-4)
+
+
+@pytest.mark.parametrize("holdout", [0, 0.3])
+def test_a_model_that_ends_in_softmax_is_read_as_probabilities(holdout):
+    inputs = torch.randn(3000, 3, generator=torch.Generator().manual_seed(0))
+    targets = inputs.argmax(1)
+    result = fedstas_dp.run(
+        model=nn.Sequential(nn.Linear(3, 3), nn.Softmax(1)),
+        loss=lambda chances, y: -chances.gather(1, y[:, None])[:, 0].log(),
+        clients=[(inputs[:2700], targets[:2700])],
+        test=(inputs[2700:], targets[2700:]),
+        rounds=20,
+        evaluation={"holdout": holdout},
+        noise_seed=0,
+    )
+    chances = result.model(inputs[2700:]).detach()
+    predicted = fedstas_dp.predict(result, inputs[2700:])
+    assert list(predicted.p_2) == pytest.approx(chances[:, 2].tolist(), abs=1e-5)
+    log_loss = result.report.performance.scores["log_loss"].value
+    assert log_loss == pytest.approx(result.scores["loss"], abs=0.2 if holdout else 1e-4)
+    assert result.scores["loss"] < 0.35  # A softmax of probabilities costs at least 0.55.
