@@ -213,8 +213,8 @@ class Evaluation:
         if (outputs < 0).any() or not ((outputs.sum(1) - 1).abs() < 1e-3).all():
             return "logits"
         with suppress(Exception):  # A loss may refuse a probability above 1.
-            shifted = (self._losses(outputs + shift, targets) for shift in (0, 1))
-            if torch.allclose(*shifted, rtol=1e-4):
+            plain, shifted = (self._losses(outputs + shift, targets) for shift in (0, 1))
+            if torch.allclose(plain, shifted, rtol=1e-4):
                 return "logits"
         return "probability"
 

@@ -1,9 +1,9 @@
 """A budget for a training loop written with Opacus. Importing this package loads torch.
 
 The bridge charges what a loop did, or refuses the step. It follows each batch through the model and
-the loss to see that records stay apart, and makes the draws and the noise itself. Opacus takes its
-sampling rate and divisor from the true number of records, so epsilon takes that number as public
-unless the caller declares another.
+the loss to see that records stay apart, unless the batch is one record. It makes the draws and the
+noise itself. Opacus takes its sampling rate and divisor from the true number of records, so epsilon
+takes that number as public unless the caller declares another.
 """
 
 import math
@@ -34,7 +34,6 @@ def attach_budget(
     gate: GateKind | None = None,
     records: int | None = None,
     batch_size: int | None = None,
-    records_kept_apart: bool = False,
 ) -> Ledger:
     """Charge each `optimizer.step()` before its noise is drawn, and return the ledger.
 
@@ -58,12 +57,6 @@ def attach_budget(
             from the true count, which the weights can then reveal. Give it before anything reads
             the loader's length, and import this package before `make_private`.
         batch_size: The batch size to expect if there are that many `records`.
-        records_kept_apart: Your statement that no record's loss depends on the rest of its batch
-            or on its place there, in any of your code, and that the loss ends in Opacus's
-            `loss_reduction`. It also states that no untraced number or tensor comes from an
-            earlier batch, since the bridge cannot always tell those from the batch's own. It
-            admits code that the bridge cannot follow, such as a `collate_fn`. If the statement is
-            wrong, so is epsilon.
     """
     if gate not in (None, *get_args(GateKind)):
         raise ValueError(f"gate must be one of {get_args(GateKind)}, not {gate!r}")
@@ -91,7 +84,7 @@ def attach_budget(
     position = int(ledger.positions([0 if client is None else client])[0])
     if earlier is not None and earlier.ledger is ledger and earlier.client == position:
         size = size or earlier.size
-    payer = Payer(ledger, position, channel, gate, records_kept_apart, bare, size)
+    payer = Payer(ledger, position, channel, gate, bare, size)
     following.follow(optimizer, data_loader, payer)
     patches.install()
     return ledger

@@ -1,7 +1,8 @@
 """Follows the loop's own code in a backward pass: gradient hooks and custom autograd functions.
 
 Such code must leave each record's gradient in its row. It must also be linear in the gradient,
-which under a mean loss is already divided by the size of the batch.
+which under a mean loss is already divided by the size of the batch. Neither matters in a batch of
+one record.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,14 +16,14 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.model import graph_of
-from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows
-from privacy.opacus_bridge.tracing import VOUCH, Trace, Traced, traced, untraced
+from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows, foreign_among
+from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced, traced, untraced
 
 _REFUSAL = (
     "a gradient hook or custom backward may only scale or mask each record's own gradient, as in "
-    f"gradient reversal, and a layer's backward hook may only read. {VOUCH}"
+    f"gradient reversal, and a layer's backward hook may only read. {ONE_BY_ONE}"
 )
-_CHECKED: list[Trace] = []  # The batch whose backward pass is running, unless it is vouched for.
+_CHECKED: list[Trace] = []  # The batch whose backward pass is running.
 
 
 @contextmanager
@@ -38,10 +39,22 @@ def checked(losses: list[Tensor], trace: Trace) -> Iterator[None]:
                     "a reentrant checkpoint runs its block again where the bridge cannot follow. "
                     "Pass use_reentrant=False"
                 )
+            if node is not None:
+                _watch_hooks(node, stack)
             if isinstance(node, BackwardCFunction) and not _is_stock(node._forward_cls):  # type: ignore[attr-defined]
                 stack.enter_context(node.register_prehook(partial(_before_function, trace)))
                 stack.enter_context(node.register_hook(partial(_after_function, trace, node)))
         yield
+
+
+def _watch_hooks(node: Any, stack: ExitStack) -> None:
+    """Let a node's own hooks only read. torch shows them through the handle of one more."""
+    for register in node.register_prehook, node.register_hook:
+        with register(print) as handle:
+            hooks = handle.hooks_dict_ref()
+        if hooks:
+            stack.callback(hooks.update, dict(hooks))
+            hooks.update({key: reading_only(hook) for key, hook in hooks.items()})
 
 
 def register_hook(tensor: Traced, hook: Callable[[Tensor], Any]) -> Any:
@@ -54,25 +67,30 @@ def register_hook(tensor: Traced, hook: Callable[[Tensor], Any]) -> Any:
         given = _enter(trace, gradient, layout)
         result = hook(given)
         trace.in_backward_code = False
-        if getattr(result := given if result is None else result, "_layout", None) != layout:
-            raise UnaccountableLoop(_REFUSAL)
+        _check_result(trace, result := given if result is None else result, layout)
         return untraced(result)
 
     return Tensor.register_hook(tensor, followed)
 
 
 def reading_only(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer's backward hook, refused if it replaces a private batch's gradients."""
+    """A layer's or node's hook, refused if it replaces the gradients of several records."""
 
     def followed(*args: Any) -> Any:
         result = hook(*args)
         for trace in _CHECKED:
             trace.note_read()
-            if result is not None:
+            if result is not None and not trace.alone:
                 raise UnaccountableLoop(_REFUSAL)
         return result
 
     return hook if _is_stock(getattr(hook, "func", hook)) else followed
+
+
+def _check_result(trace: Trace, gradient: Tensor, wanted: Layout) -> None:
+    layout = getattr(gradient, "_layout", None)
+    if foreign_among(layout) if trace.alone else isinstance(layout, Mixed) or layout != wanted:
+        raise UnaccountableLoop(_REFUSAL)
 
 
 def _is_stock(code: Any) -> bool:
@@ -86,7 +104,7 @@ def _enter(trace: Trace, gradient: Tensor, layout: Layout) -> Any:
 
 def _layout_by_shape(trace: Trace, tensor: Tensor) -> Layout:
     """A function's node does not say where its records are, so they must be on the first axis."""
-    if trace.records < 2:
+    if trace.alone:
         return Rows(0)
     if not tensor.ndim:
         return Reduced("gradient")
@@ -105,7 +123,5 @@ def _after_function(trace: Trace, node: Any, gradients: Any, _: Any) -> Any:
     for gradient, (following, _) in zip(gradients, node.next_functions, strict=True):
         to_weights = following is None or hasattr(following, "variable")  # Opacus drops these.
         if gradient is not None and not to_weights:
-            layout = getattr(gradient, "_layout", None)
-            if isinstance(layout, Mixed) or layout != _layout_by_shape(trace, gradient):
-                raise UnaccountableLoop(_REFUSAL)
+            _check_result(trace, gradient, _layout_by_shape(trace, gradient))
     return tuple(g if g is None else untraced(g) for g in gradients)

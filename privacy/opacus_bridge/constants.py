@@ -119,7 +119,7 @@ class Constants:
     ) -> Layout:
         """The layout of a result that used this value, in a loop that may know the batch's size.
 
-        If the batch has been `opened`, the caller has vouched that a new value is from that batch.
+        If a batch of one record has been `opened`, a new value is taken to be that record's own.
         """
         weights = False
         if isinstance(value, Tensor):

@@ -1,6 +1,5 @@
 """Runs each torch operation on a traced tensor, and works out the layout of its result."""
 
-import math
 import re
 import warnings
 from functools import cache
@@ -27,13 +26,13 @@ from privacy.opacus_bridge.operations import (
     is_linear,
     layout_after,
     nodes_from,
-    proven_mixing,
     readings,
     row_axes,
     takes_batch_statistics,
 )
 from privacy.opacus_bridge.tracing import (
     ANOTHER,
+    ONE_BY_ONE,
     READ,
     Trace,
     Traced,
@@ -105,6 +104,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     private = [each for _, each in inputs if not isinstance(each._layout, Drawn)]
     trace = (private or [inputs[0][1]])[0]._trace
     if torch._C._current_graph_task_id() != -1 and not trace.in_backward_code:
+        if trace.in_own_pass and not trace.alone:
+            _check_saved(private)
         trace.escape = trace.escape or READ  # The results of a backward pass are not traced.
         if private and not trace.in_own_pass:
             trace.note_read()
@@ -123,6 +124,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         generators.keep_secret()
         kwargs = kwargs | {"generator": None} if "generator" in kwargs else kwargs
     out = func(*args, **kwargs)
+    if name == "ones_like" and isinstance(seen[0][2], Reduced):  # A backward pass starts with it.
+        return out
     if name.startswith("new_") or name == "is_same_size":  # These read no value.
         like = seen[0][2]
         if name == "new_empty" and isinstance(like, Rows) and out.ndim == args[0].ndim:
@@ -133,12 +136,14 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = out[0] if isinstance(out, list | tuple) and out else out
     call = Call(name, torch.Tag.pointwise in tags, named, first, trace.records)
     floating = isinstance(first, Tensor) and first.is_floating_point()
+    learns = any(getattr(each, "requires_grad", False) for _, each in values)
+    from_model = learns or any(each._from_model for each in private)
     if name == "detach" or outside or not (floating and torch.is_grad_enabled()):
         trace.note_results(each for _, each in values)
     if outside or not hides_values(call):
         opens = bool(outside or tags & _OPENING) or not isinstance(first, Tensor)
         for each in private:
-            each._trace.note_read(_read_by(name), opens=opens)
+            each._trace.note_read(_read_by(name), opens=opens and not from_model)
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
     constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
     mixed += [
@@ -150,38 +155,34 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layout = ANOTHER
     elif any(trace.constants.is_data(each) for _, each in constants):
         layout = FROM_DATA
-    elif mixed or trace.escape or not isinstance(first, Tensor):
-        layout = foreign_among(*mixed, trace.escape) or (*mixed, trace.escape or READ)[0]
+    elif foreign := foreign_among(*mixed, trace.escape):
+        layout = foreign
+    elif not isinstance(first, Tensor) or (not trace.alone and (mixed or trace.escape)):
+        layout = (*mixed, trace.escape or READ)[0]
     else:
         stale = {id(each) for _, each in inputs if each._trace is not trace}
         seen = [(key, each, Drawn(()) if id(each) in stale else was) for key, each, was in seen]
-        own = private or any(getattr(each, "requires_grad", False) for _, each in values)
-        if trace.records < 2:  # There is nothing to mix, and axes of length 1 cannot be told apart.
-            layout = Rows(0) if own else Drawn(())
-            for _, value in given + [each[:2] for each in seen if id(each[1]) in stale]:
-                layout = _admitted(call, trace, layout, value, counted=False)
+        if trace.alone:  # There is nothing to mix, and axes of length 1 cannot be told apart.
+            others = [each[1] for each in given + [s for s in seen if id(s[1]) in stale]]
+            layout = _with_any(call, trace, Rows(0) if private or learns else Drawn(()), others)
         else:
             ways = [seen] if len(private) == len(seen) else readings(call, seen)
             place = caller(4)
             found = [_layout_with(call, trace, way, given, place) for way in ways]
-            if own:
+            if private or learns:
                 layout = min(found, key=lambda each: isinstance(each, Mixed), default=BY_POSITION)
             else:
                 axes = tuple(each for each in found if isinstance(each, Rows))
                 layout = (not axes and foreign_among(*found)) or Drawn(axes)
     if statistics := takes_batch_statistics(call, seen):
         layout = BATCH_STATISTICS
-    if trace.vouched and isinstance(layout, Mixed) and not layout.foreign:
-        if trace.records > 1 and not trace.square:
-            layout = proven_mixing(call, seen, layout)
-        layout = _with_any(call, trace, layout, [value for _, value in given])
     if isinstance(first, Tensor) and is_narrow(first):
         trace.narrow = True
         layout = Mixed(NARROW_MEAN) if layout == Reduced("mean") else layout
     trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
     gradients = [key for key, each in inputs if each._is_gradient]
     if gradients and not is_linear(name, gradients, len(inputs)):
-        layout = Mixed(f"`{name}` is not linear in the gradient")
+        layout = foreign_among(layout) or Mixed(f"`{name}` is not linear in the gradient")
     for each in written:
         if isinstance(layout, Mixed) and isinstance(getattr(each, "_layout", None), Rows):
             trace.overwritten = True
@@ -190,7 +191,19 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             note_write(each, trace, layout)
     if outside and not statistics:
         return out
-    return traced(out, trace, layout, is_gradient=bool(gradients))
+    result = traced(out, trace, layout, is_gradient=bool(gradients), from_model=from_model)
+    if isinstance(layout, Reduced) and learns and torch.is_grad_enabled() and not trace.checked:
+        trace.totals.append(result if isinstance(result, Tensor) else result[0])
+    return result
+
+
+def _check_saved(tensors: list[Traced]) -> None:
+    """The forward pass saved no mixed values for a loss that passed, unless a hook changed them."""
+    if any(isinstance(each._layout, Mixed) for each in tensors):
+        raise UnaccountableLoop(
+            "the backward pass uses values that depend on several records, as when a saved-tensor "
+            f"hook scales by the batch's largest. {ONE_BY_ONE}"
+        )
 
 
 def _layout_with(
@@ -234,9 +247,7 @@ def _with_constant(
     return _admitted(call, trace, layout, value, counted=counted)
 
 
-def _admitted(
-    call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool, sized: bool = False
-) -> Layout:
+def _admitted(call: Call, trace: Trace, layout: Layout, value: Any, *, counted: bool) -> Layout:
     """The layout of a result that takes a value which is the same for all of the batch's rows."""
     adds = call.name in ("add", "sub") and not isinstance(layout, Rows)  # As a penalty does.
     if isinstance(value, Tensor) and value.grad_fn and adds and value.numel() == 1:
@@ -249,28 +260,18 @@ def _admitted(
             for each in node.metadata.get(MET, ())
         ]
         layout = _with_any(call, trace, layout, met)
-    opened = sized or (trace.vouched and trace.opened)
+    opened = trace.alone and trace.opened
     return trace.constants.admit(call.name, layout, value, counted=counted, opened=opened)
 
 
 def _with_any(call: Call, trace: Trace, layout: Layout, values: list[Any]) -> Layout:
     """The same for values whose rows cannot be matched with the records, if they have any."""
     for value in values:
-        if isinstance(value, Tensor) and is_private(value):
+        if isinstance(value, Tensor) and not isinstance(value, Traced) and is_private(value):
             layout = foreign_among(layout) or written_layout(value, trace)
         else:
-            sized = _has_size(value, trace.records)
-            layout = _admitted(call, trace, layout, value, counted=False, sized=sized)
+            layout = _admitted(call, trace, layout, value, counted=False)
     return layout
-
-
-def _has_size(value: Any, records: int) -> bool:
-    """Whether an untraced value may follow the batch's size, in code that cannot be followed."""
-    if isinstance(value, Tensor) and value.numel() != 1:
-        return records > 1 and any(size % records == 0 for size in value.shape)
-    size = abs(complex(value.detach() if isinstance(value, Tensor) else value))
-    times = max(size, 1 / size) / records if 0 < size < math.inf else 1
-    return records > 1 and math.isclose(times, round(times), rel_tol=1e-6)
 
 
 def _first_index(call: Call, source: Any) -> Any:

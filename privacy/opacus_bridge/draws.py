@@ -21,13 +21,13 @@ import numpy as np
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from scipy.stats import binom
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from privacy.core.errors import UnaccountableLoop
 from privacy.core.randomness import Streams
-from privacy.opacus_bridge import generators, holdings, random_rows
+from privacy.opacus_bridge import fetching, generators, holdings, random_rows
 from privacy.opacus_bridge.constants import Constants
-from privacy.opacus_bridge.tracing import VOUCH, Trace
+from privacy.opacus_bridge.tracing import Trace
 from privacy.subsets import base_rows, repeats
 
 T = TypeVar("T")
@@ -72,7 +72,6 @@ class WatchedSampler(UniformWithReplacementSampler):
 
     sample_rate: float
     dataset: object
-    vouched: bool
     public_count: int | None = None
     on_delivery: Callable[[], None]
     held: Callable[[], int]  # How many backward passes have gradients that await the next one's.
@@ -83,7 +82,7 @@ class WatchedSampler(UniformWithReplacementSampler):
     constants: Constants
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], *, vouched: bool) -> "WatchedSampler":
+    def of(cls, loader: DataLoader[Any]) -> "WatchedSampler":
         """Start watching this loader's sampler, or refuse a loader that has no Poisson draws."""
         sampler = _inner_sampler(loader)
         if type(sampler) not in (UniformWithReplacementSampler, cls):
@@ -91,7 +90,7 @@ class WatchedSampler(UniformWithReplacementSampler):
                 "the loader does not make Poisson draws in one process: pass the one that "
                 "make_private returns with poisson_sampling=True"
             )
-        _check_loader(loader, vouched=vouched)
+        _check_loader(loader)
         if sampler not in _SAMPLERS:
             holdings.check_source(sampler, loader.dataset)
             parts = (rows for _, parts in base_rows([loader.dataset]) for rows in parts)
@@ -101,7 +100,6 @@ class WatchedSampler(UniformWithReplacementSampler):
             sampler.dataset, sampler._waiting, sampler.constants = loader.dataset, [], Constants()
             loader._iterator = None  # Persistent workers that have started are not watched.
             _SAMPLERS.add(sampler)
-        sampler.vouched = vouched
         return sampler
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -138,16 +136,15 @@ class WatchedSampler(UniformWithReplacementSampler):
     def _pad(self, rows: list[int], most: float, streams: Streams, *, whole: bool) -> Trace:
         """Lengthen a batch that a model might not take, and return its trace.
 
-        The padding repeats the only record, if there is one, so a `collate_fn` may reorder them.
         A number that follows the size is found out when the size changes. That of a full batch
         never would, so it gets one more row after a step that brought new numbers.
         """
         drawn = len(rows)
-        full = whole and self.sample_rate >= 1 and bool(self.public_count) and not self.vouched
+        full = whole and self.sample_rate >= 1 and bool(self.public_count)
         size = min(max(2, drawn + (full and self.constants.changing)), most)
         rows += [rows[-1] if rows else streams.below(0, self.num_samples)] * int(size - drawn)
         telling = full and drawn != self.public_count
-        return Trace(len(rows), drawn, self.constants, telling, self.vouched)
+        return Trace(len(rows), drawn, self.constants, telling)
 
     @property
     def current(self) -> Trace | None:
@@ -306,10 +303,9 @@ def iterate(loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
     sampler = _inner_sampler(loader)
     if _is_watched(sampler):
         random_rows.close()  # These checks read records, which is no use of an earlier batch.
-        _check_loader(loader, vouched=sampler.vouched)  # A new loader may share the sampler.
+        _check_loader(loader)  # A new loader may share the sampler.
         sampler.constants.note_data(holdings.record_tensors(loader.dataset))
-        secretly = partial(_start_secretly, loader, start, sampler.vouched)
-        return _Deliveries(sampler, _Epoch(), secretly)
+        return _Deliveries(sampler, _Epoch(), partial(fetching.start, loader, start))
     for watched in list(_SAMPLERS):
         if watched.dataset is loader.dataset:  # These batches are private too, and not traced.
             watched.constants.read = True
@@ -331,37 +327,13 @@ def _is_watched(sampler: Any) -> bool:
     return type(sampler) is WatchedSampler and sampler in _SAMPLERS
 
 
-def _check_loader(loader: DataLoader[Any], *, vouched: bool) -> None:
+def _check_loader(loader: DataLoader[Any]) -> None:
     if repeats([loader.dataset]):
         raise UnaccountableLoop(
             "a Subset or ConcatDataset holds a record more than once, and each copy would be "
             "clipped apart. Keep one copy, and make more passes or weight its loss by a public "
             "constant"
         )
-    collate: Any = loader.collate_fn
-    while inner := getattr(collate, "wrapped_collator_fn", None) or getattr(
-        collate, "keywords", {}
-    ).get("collate_fn"):  # Opacus's wrapper for empty draws is a partial before version 1.6.
-        collate = inner
-    if collate is not default_collate and not vouched:
-        raise UnaccountableLoop(
-            "a collate_fn sees the whole batch, and padding to its longest record lets that "
-            "record change the others. Pad each record to a fixed length in the data set, and "
-            f"use the default collate_fn. {VOUCH}"
-        )
-
-
-def _start_secretly(loader: DataLoader[Any], start: Callable[[], Any], vouched: bool) -> Any:
-    """An iterator that makes each batch by `generators.fetch`, here or in its workers."""
-    init = loader.worker_init_fn
-    loader.worker_init_fn = partial(generators.start_worker, init, vouched)
-    try:
-        batches = start()
-    finally:
-        loader.worker_init_fn = init
-    if (fetcher := getattr(batches, "_dataset_fetcher", None)) is not None:
-        fetcher.fetch = partial(generators.fetch, fetcher, vouched)
-    return batches
 
 
 def _inner_sampler(loader: DataLoader[Any]) -> Any:

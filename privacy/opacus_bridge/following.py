@@ -18,7 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge import (
     clipping,
-    copies,
     draws,
     generators,
     gradients,
@@ -71,15 +70,12 @@ def follow(
     unmetered = vars(optimizer).get("_unmetered")
     if "pre_step" in vars(optimizer) and not unmetered:
         raise UnaccountableLoop("this optimizer already has a budget, or a replaced pre_step")
-    sampler = draws.WatchedSampler.of(loader, vouched=payer.vouched)
+    sampler = draws.WatchedSampler.of(loader)
     holdings.claim(payer.ledger, payer.client, loader.dataset)
     meter = Meter(optimizer, sampler, payer)
     module: Any = meter.model()
     if any(map(tracing.is_private, module.parameters())):
         raise UnaccountableLoop("this model has learned from private batches with no noise")
-    records = holdings.Records(loader.dataset, copies.marks(module.parameters()))
-    if payer.bare and not (inherited or payer.ledger.charges):
-        records.check_fresh()
     if earlier := _earlier_meter(optimizer):
         sampler.constants.inherit(earlier.sampler.constants)
     loops = holdings.Account.of(payer.ledger).loops
@@ -96,6 +92,7 @@ def follow(
         FOLLOWED[part] = _Followed(meter)
 
     trace: Any = None  # Of the last batch in the sum.
+    records = holdings.Records(loader.dataset)
 
     def pre_step(closure: Any = None) -> Any:
         nonlocal trace
@@ -111,6 +108,9 @@ def follow(
 
     def add_noise() -> None:  # Opacus's own step hook runs only after the noise.
         with dropped_on_error(optimizer):
+            records.begin(
+                meter.model(), afresh=payer.bare and not (inherited or payer.ledger.charges)
+            )
             meter.charge(optimizer)
         add_secret_noise(optimizer)
         clipping.note_samples(optimizer, trace)

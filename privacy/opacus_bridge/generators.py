@@ -9,14 +9,12 @@ import gc
 import random
 import secrets
 import sys
-from collections.abc import Callable, Iterable
-from functools import partialmethod
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 _KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "pandas", "pyarrow", "PIL"}
@@ -47,35 +45,6 @@ def keep_secret() -> None:
             _secret_seeds[generator] = generator.initial_seed()
 
 
-def fetch(fetcher: Any, vouched: bool, rows: Any) -> Any:
-    """A batch of the data set, made with secret seeds in all the generators that it reaches.
-
-    `__getitems__` could pad to the longest record, so it gets one at a time unless `vouched` for.
-    """
-    several = getattr(fetcher.dataset, "__getitems__", None)
-    for _ in range(2):  # A data set may make its generator when it is first used.
-        _find(fetcher)
-        reseed()
-        try:
-            if several and vouched:
-                items = several(rows)
-            else:
-                items = [several([row])[0] if several else fetcher.dataset[row] for row in rows]
-            batch = fetcher.collate_fn(items)
-        finally:
-            more = _find(fetcher)
-        if not more:
-            break
-    return batch
-
-
-def start_worker(init: Callable[[int], None] | None, vouched: bool, worker: int) -> None:
-    """A `worker_init_fn` that runs the loader's own, and then has each batch made by `fetch`."""
-    if init is not None:
-        init(worker)
-    _MapDatasetFetcher.fetch = partialmethod(fetch, vouched)  # type: ignore[method-assign, assignment]
-
-
 def _seed(generator: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)().state
@@ -90,7 +59,7 @@ def _seed(generator: Any) -> None:
         generator.seed()
 
 
-def _find(fetcher: Any) -> bool:
+def find(fetcher: Any) -> bool:
     """Note the generators that this fetcher reaches, and say whether any is new."""
     parts, before = reachable(fetcher.dataset, fetcher.collate_fn), _found.copy()
     _found.clear()

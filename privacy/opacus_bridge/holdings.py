@@ -53,13 +53,10 @@ class Account:
 
 
 class Records:
-    """The records of a data set, known by their places in the objects and memory that hold them.
+    """The records of a data set, known by their places in the objects and memory that hold them."""
 
-    `start` marks the weights with which a model begins to train on them.
-    """
-
-    def __init__(self, dataset: Any, start: copies.Marks) -> None:
-        self._start = start
+    def __init__(self, dataset: Any) -> None:
+        self._start: copies.Marks = frozenset()
         self._places: list[tuple[Any, Any]] = []
         for base, runs in base_rows([dataset]):
             rows = np.concatenate(runs)
@@ -71,9 +68,15 @@ class Records:
                     first = each.storage_offset()
                     self._places.append((each.untyped_storage(), first + rows * each.stride(0)))
 
-    def check_fresh(self) -> None:
-        """Refuse copied weights that may hold what an earlier run learned from these records."""
-        copied = copies.copied_among(self._start)
+    def begin(self, model: Any, *, afresh: bool) -> None:
+        """Mark the weights before the first step, which may have been loaded until then.
+
+        A run that starts `afresh` may not have weights that an earlier one took from these records.
+        """
+        if not self._places:
+            return
+        self._start = copies.marks(model.parameters())
+        copied = copies.copied_among(self._start) if afresh else frozenset()
         earlier = [
             start
             for holder, places in (self._places if copied else ())

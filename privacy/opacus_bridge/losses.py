@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from privacy.core.errors import UnaccountableLoop
+from privacy.opacus_bridge.model import graph_of
 from privacy.opacus_bridge.operations import (
     Drawn,
     Mixed,
@@ -15,49 +16,62 @@ from privacy.opacus_bridge.operations import (
     Rows,
     foreign_among,
 )
-from privacy.opacus_bridge.tracing import VOUCH, Trace, Traced
+from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced
 
 _CHECKS = itertools.count(1)
 
 
 def check_sources(tensor: Tensor) -> None:
-    """Refuse a tensor that is known to hold other records, whatever the caller has stated."""
+    """Refuse a tensor that is known to hold other records, even in a batch of one."""
     if isinstance(tensor, Traced) and (found := foreign_among(tensor._layout)):
         raise UnaccountableLoop(
             f"one record could change the gradients of the others: {found.cause}"
         )
 
 
-def check_loss(loss: Traced, reduction: str | None, *, vouched: bool) -> None:
+def check_loss(loss: Traced, reduction: str | None) -> None:
     """Refuse all but that reduction of one term for each record, or with None the terms alone."""
-    layout, trace = loss._layout, loss._trace
+    trace = loss._trace
     if trace.checked:
         raise UnaccountableLoop(
             "each backward pass needs a fresh batch. Do not repeat one, and add up its losses"
         )
     check_sources(loss)
-    if trace.records > 1 or isinstance(layout, Mixed):
-        if isinstance(layout, Reduced) and layout.reduction != reduction:
-            raise UnaccountableLoop(
-                f"the loss is a {layout.reduction} over the batch, where Opacus expects a "
-                f"{reduction or 'loss for each record'}, so the batch's size would rescale every "
-                "record. Give the loss and make_private's loss_reduction the same reduction"
-            )
-        if not vouched and layout != (Reduced(reduction) if reduction else Rows(0)):
-            cause = layout.cause if isinstance(layout, Mixed) else "it has not been reduced"
-            raise UnaccountableLoop(
-                f"one record could change the gradients of the others: {cause}. Compute one loss "
-                'for each record from its own row (reduction="none"), and then take their plain '
-                f"{reduction or 'values'}. {VOUCH}"
-            )
-    if trace.overwritten and trace.records > 1 and not vouched:
+    if not trace.alone:
+        _check_terms(loss, reduction)
+    trace.totals.clear()
+    trace.constants.note_loss()
+    trace.checked = next(_CHECKS)
+    trace.constants.begun.add(trace)
+
+
+def _check_terms(loss: Traced, reduction: str | None) -> None:
+    layout, trace = loss._layout, loss._trace
+    if isinstance(layout, Reduced) and layout.reduction != reduction:
+        raise UnaccountableLoop(
+            f"the loss is a {layout.reduction} over the batch, where Opacus expects a "
+            f"{reduction or 'loss for each record'}, so the batch's size would rescale every "
+            "record. Give the loss and make_private's loss_reduction the same reduction"
+        )
+    if layout != (Reduced(reduction) if reduction else Rows(0)):
+        rows = "it has not been reduced" if reduction else "it does not have one row per record"
+        cause = layout.cause if isinstance(layout, Mixed) else rows
+        raise UnaccountableLoop(
+            f"one record could change the gradients of the others: {cause}. Compute one loss "
+            'for each record from its own row (reduction="none"), and then take their plain '
+            f"{reduction or 'values'}. {ONE_BY_ONE}"
+        )
+    if trace.overwritten:
         raise UnaccountableLoop(
             "a tensor of the batch was changed in place by values from other records, and the "
             "backward pass may still need it. Write `x = x - mean`, or do so after the step"
         )
-    trace.constants.note_loss()
-    trace.checked = next(_CHECKS)
-    trace.constants.begun.add(trace)
+    if trace.branched and {each.grad_fn for each in trace.totals} - {None, *graph_of(loss)}:
+        raise UnaccountableLoop(
+            "the loop has branched on the batch's values, and left out one of its losses, as "
+            "max(a, b) does. One record could then choose the loss of all the others. Choose for "
+            "each record, by torch.maximum or torch.where. Compute metrics from detached outputs"
+        )
 
 
 def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
@@ -80,18 +94,13 @@ def check_one_batch(model: nn.Module, trace: Trace) -> None:
             )
 
 
-def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool, vouched: bool) -> None:
-    """Opacus takes row i of each input that it has stored for a layer to be record i's.
-
-    In `vouched` code, a sorted packed sequence may give a recurrent layer just the first rows.
-    """
+def check_layers(model: nn.Module, loss: Traced, *, batch_first: bool) -> None:
+    """Opacus takes row i of each input that it has stored for a layer to be record i's."""
     records = loss._trace.records
     for name, layer in model.named_modules():
-        if vouched and isinstance(layer, RNNLinear):
-            continue
         axis = batch_axis(layer, batch_first=batch_first)
         for rows, *_ in getattr(layer, "activations", ()) if has_trainable_params(layer) else ():
-            layout = Rows(axis) if vouched else getattr(rows, "_layout", Rows(axis))
+            layout = getattr(rows, "_layout", Rows(axis))
             if rows.shape[axis : axis + 1] != (records,) or (
                 records > 1 and not isinstance(layout, Mixed) and layout != Rows(axis)
             ):

@@ -25,7 +25,6 @@ from privacy.opacus_bridge.constants import is_declared
 from privacy.opacus_bridge.draws import Batch, WatchedSampler
 from privacy.opacus_bridge.gradients import replaced
 from privacy.opacus_bridge.model import Snapshot, wrapper_of
-from privacy.opacus_bridge.order import check_order
 
 _OPTIMIZERS = DPOptimizer, DPPerLayerOptimizer, DPOptimizerFastGradientClipping
 _SCHEDULERS = _NoiseScheduler, _GradClipScheduler
@@ -43,7 +42,6 @@ class Payer(NamedTuple):
     client: int
     channel: str
     gate: GateKind | None
-    vouched: bool  # The caller's statement that their code keeps records apart.
     bare: bool  # Whether the ledger was made from a bare budget, and so knows of no earlier step.
     size: tuple[int, int] | None  # A public count of the records, and the batch size.
 
@@ -95,7 +93,8 @@ class Meter:
 
     def take_snapshot(self) -> None:
         model = self.model()
-        self._snapshot = None if model is None else Snapshot(model, untraced=self.payer.vouched)
+        alone = bool((trace := self.sampler.current) and trace.alone)
+        self._snapshot = None if model is None else Snapshot(model, untraced=alone)
         weights = (p.untyped_storage() for p in (model.parameters() if model is not None else ()))
         self.sampler.constants.weights = weakref.WeakSet(weights)
 
@@ -113,13 +112,11 @@ class Meter:
         """Refuse a loss that may mix records. One with no trace is left for the step to refuse."""
         self._check_snapshot()
         if isinstance(loss, tracing.Traced) and (model := self.model()) is not None:
-            losses.check_loss(loss, reduction, vouched=self.payer.vouched)
+            losses.check_loss(loss, reduction)
             if reduction:  # A ghost pass never adds two batches' rows.
                 losses.check_one_batch(model, loss._trace)
-            if vouched := self.payer.vouched:
-                check_order(loss, loss._trace.records)
-            if reduction or not vouched:  # A ghost pass counts the rows of the calls it reaches.
-                losses.check_layers(model, loss, batch_first=self.batch_first, vouched=vouched)
+            if reduction or not loss._trace.alone:  # A ghost pass counts the rows that it reaches.
+                losses.check_layers(model, loss, batch_first=self.batch_first)
 
     def note_batches(self, optimizer: DPOptimizer) -> tracing.Trace:
         """Match the gradients that are to join the open sum to their batches, and give the last."""
@@ -127,7 +124,7 @@ class Meter:
         self._snapshot = None
         if all(p.summed_grad is None for p in optimizer.params):
             self._summed.clear()
-        edited = not self.payer.vouched and not clipping.samples_unchanged(optimizer)
+        edited = not clipping.samples_unchanged(optimizer)
         clipping.untrace_samples(optimizer)
         clipped = clipping.clipped_by(optimizer)
         batches = self.sampler.take(clipped.rows)
@@ -136,9 +133,9 @@ class Meter:
                 "these gradients are not from a loss that torch operations computed from the "
                 "batch just delivered. Have the loader deliver tensors, at least for the targets"
             )
-        if edited:
+        if edited and not all(batch.trace.alone for batch in batches):
             raise UnaccountableLoop(
-                f"grad_sample has changed since the backward pass. {tracing.VOUCH}"
+                f"grad_sample has changed since the backward pass. {tracing.ONE_BY_ONE}"
             )
         self._check_clip(optimizer, clipped.clip)
         clipping.drop_padding(optimizer, [batch.trace.drawn for batch in batches])

@@ -41,7 +41,7 @@ class Mixed(NamedTuple):
     """Anything else that depends on the records."""
 
     cause: str
-    foreign: bool = False  # Whether it is known to hold other records, whatever the caller states.
+    foreign: bool = False  # Whether it is known to hold other records, even in a batch of one.
 
 
 Layout = Rows | Drawn | Reduced | Mixed
@@ -50,8 +50,6 @@ BATCH_STATISTICS = Mixed(
     "private model. Call eval() on it, or replace it with GroupNorm",
     foreign=True,
 )
-_SUM, _NORM = Mixed("it holds a sum over the records"), Mixed("it holds a norm over the records")
-_UNKNOWN = Mixed("it is not known to keep records apart")
 
 
 def foreign_among(*layouts: Layout | None) -> Mixed | None:
@@ -90,7 +88,7 @@ _ELEMENTWISE = _COPIES.union(
 _ALONG_DIM = _names("""sum mean prod amax amin max min argmax argmin any all var std var_mean
     std_mean logsumexp linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum cumprod sort
     topk glu flip roll select slice split split_with_sizes unsafe_split unbind cat gather scatter
-    scatter_add index_select norm""")
+    scatter_add index_select norm _fft_r2c _fft_c2c _fft_c2r""")
 # These treat each index of the first axis on its own. Each name also stands for its variants.
 _BATCHED = tuple(
     _names("""convolution native_group_norm max_pool avg_pool _adaptive_avg_pool adaptive_max_pool
@@ -101,21 +99,11 @@ _BATCHED = tuple(
 _PRODUCTS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "mv": ("self", "vec")}
 _PRODUCTS |= {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 _LINEAR = _COPIES | _RESHAPES | _names("sum mean neg add sub rsub stack")
-_SUMS = _names("sum mean linalg_vector_norm norm")  # The square of a norm is one.
-# Along the records' axis, these give no sum of one term for each record.
-_STATISTICS = _names("""amax amin max min median var std var_mean std_mean logsumexp _softmax
-    _safe_softmax _log_softmax""")
-# These are not linear, and have no part in a division by a count.
-_CURVES = _LOSSES.union(
-    _STATISTICS,
-    _names("""exp log log1p sqrt rsqrt pow abs relu leaky_relu elu gelu silu tanh sigmoid softplus
-    log_sigmoid_forward native_layer_norm"""),
-)
 # The shape of these results follows the inputs' shapes. The last line is for metrics, and mixes.
 _KNOWN = _ELEMENTWISE.union(_RESHAPES, _LOSSES, _CLASS_LOSSES, _ALONG_DIM, _PRODUCTS).union(
     _names("""permute t transpose multinomial stack index take index_put embedding constant_pad_nd
-    native_batch_norm cudnn_batch_norm native_layer_norm _fused_rms_norm
-    median nanmedian nansum kthvalue mode count_nonzero histc isin dot trace diagonal tril triu""")
+    native_batch_norm cudnn_batch_norm native_layer_norm _fused_rms_norm tril triu unfold
+    median nanmedian nansum kthvalue mode count_nonzero histc isin dot trace diagonal""")
 )
 # The attributes of a tensor, other than ATen's operations, that give metadata or a traced result.
 _METADATA = _names("""shape ndim ndimension nelement dim_order dtype device layout name names
@@ -183,32 +171,6 @@ def takes_batch_statistics(call: Call, inputs: list[Any]) -> bool:
         for key, tensor, layout in inputs
         if key == "input" and call.records > 1 and not isinstance(layout, Drawn)
     )
-
-
-def proven_mixing(call: Call, inputs: list[Any], layout: Mixed) -> Mixed:
-    """The layout of a result that cannot be followed, with what is known of it all the same.
-
-    A sum over the records may be the loss's own until it meets a curve, as in
-    `(terms + penalties.mean()).mean()`. Whole numbers are left alone: correct code takes offsets
-    and padded lengths from all the records.
-    """
-    pooled = None
-    for key, tensor, was in inputs:
-        if not tensor.is_floating_point() or call.name.endswith("_like"):
-            continue
-        if isinstance(was, Rows):
-            reduces = call.name in _STATISTICS or call.name in _SUMS
-            if not reduces or was.axis not in _dims(call.args, tensor.ndim):
-                continue
-            if call.name in _STATISTICS:
-                return Mixed(f"`{call.name}` is taken over the batch's records", foreign=True)
-            pooled = _NORM if "norm" in call.name else _SUM
-        elif was in (Reduced("sum"), Reduced("mean"), _SUM, _NORM):
-            if call.name in _CURVES and key != "weight" and (was, call.name) != (_NORM, "pow"):
-                cause = f"a sum or mean over the batch's records goes on into `{call.name}`"
-                return Mixed(cause, foreign=True)
-            pooled = _NORM if was == _NORM and call.name != "pow" else _SUM
-    return pooled or (_UNKNOWN if layout in (_SUM, _NORM) else layout)
 
 
 def readings(call: Call, inputs: list[Any]) -> Iterator[list[Any]]:
@@ -337,6 +299,10 @@ def _axis_after(call: Call, key: str, ndim: int, axis: int) -> int | None:
         kept = key == "input" and (axis == 1 or not args["training"])
     elif "normalized_shape" in args:
         kept = key == "input" and axis < ndim - len(args["normalized_shape"])
+    elif name in ("tril", "triu"):
+        kept = axis < ndim - 2
+    elif name == "unfold":
+        kept = axis != args["dimension"] % ndim
     elif name == "constant_pad_nd":
         kept = axis < ndim - len(args["pad"]) // 2
     else:

@@ -1,7 +1,6 @@
 """Checks each backward pass that starts from a private batch, and traces what it leaves."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -55,7 +54,7 @@ def backward(losses: Any, original: "partial[None]") -> None:
     for parameter in (p for p in (*reached, *leaves) if isinstance(p.grad, tracing.Traced)):
         parameter.grad = None
     trace = traced[0]._trace
-    own_code = nullcontext() if meter.payer.vouched else backward_code.checked(losses, trace)
+    own_code = backward_code.checked(losses, trace)
     hooks, own_pass = meter.wrapper(), gradients.replaced(trace, in_own_pass=True)
     with dropped_on_error(optimizer), own_code, own_pass, gradients.mended_samplers(hooks):
         if trace.narrow and meter.reduction == "mean":

@@ -15,7 +15,6 @@ import torch
 from opacus import PrivacyEngine
 from opacus.data_loader import DPDataLoader
 from opacus.grad_sample import grad_sample_module
-from opacus.layers.dp_rnn import DPRNNBase
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -75,7 +74,6 @@ def _wrap_all() -> None:
     _wrap(_BatchNorm, "forward", _normalise)
     _wrap(_InstanceNorm, "forward", _normalise)
     _wrap(grad_sample_module, "ft_compute_per_sample_gradient", _rerun)
-    _wrap(DPRNNBase, "forward", _recur)
     for owner in torch.nn.Module, torch.nn.Parameter, model.WRAPPER:
         _wrap(owner, "__reduce_ex__", _reduce)
     _wrap(model.WRAPPER, "cleanup" if hasattr(model.WRAPPER, "cleanup") else "_close", _let_go)
@@ -199,17 +197,6 @@ def _normalise(layer: torch.nn.Module, original: Callable[[], Any]) -> Any:
     return original()
 
 
-def _recur(layer: torch.nn.Module, original: "partial[Any]") -> Any:
-    inputs = (*original.args, *original.keywords.values())
-    reordered = any(getattr(each, "sorted_indices", None) is not None for each in inputs)
-    if reordered and layer in FOLLOWED and torch.is_grad_enabled() and model.is_wrapped(layer):
-        raise UnaccountableLoop(
-            "with enforce_sorted=False, Opacus clips one record's recurrent gradient together with "
-            "another's other layers. Pad to a fixed length, or sort the batch in its collate_fn"
-        )
-    return original()
-
-
 def _rerun(layer: torch.nn.Module, original: "partial[Any]") -> Any:
     return gradients.alone(original.func, *original.args) if layer in FOLLOWED else original()
 
@@ -218,8 +205,8 @@ def _note_layer_hooks(hooks: Any, original: Callable[[], None]) -> None:
     original()
     if hooks.module in FOLLOWED:
         hooks.earlier_calls = len(vars(hooks.module).get("activations", ()))
-        hooks.user_hooks = list(map(backward_code.reading_only, hooks.user_hooks))
-        hooks.user_pre_hooks = list(map(backward_code.reading_only, hooks.user_pre_hooks))
+    hooks.user_hooks = list(map(backward_code.reading_only, hooks.user_hooks))
+    hooks.user_pre_hooks = list(map(backward_code.reading_only, hooks.user_pre_hooks))
 
 
 def _pair_with_input(hooks: Any, original: Callable[[], Any]) -> Any:
@@ -254,7 +241,7 @@ def _trace_layer_inputs(hooks: Any, original: "partial[Any]") -> Any:
     ):
         # It ended with its iterator, as in `next(iter(loader))`. The backward graph holds `hooks`.
         weakref.finalize(hooks, random_rows.RandomRows(trace).end)
-    if followed.meter.payer.vouched:
+    if trace.alone and trace.opened:
         return original()
     axis = batch_axis(layer, batch_first=followed.meter.batch_first)
 

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,9 +32,9 @@ from privacy.opacus_bridge.operations import (
 )
 
 MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # No batch may be written into these.
-VOUCH = (
-    "If you know that no record's loss depends on its place or its batch's other records, and "
-    "that no untraced value comes from an earlier batch, pass records_kept_apart=True"
+ONE_BY_ONE = (
+    "If the code is meant to treat each record alone, wrap the loader in Opacus's "
+    "BatchMemoryManager with max_physical_batch_size=1, which is slower but mixes no records"
 )
 WRITTEN = (
     "a private batch would be written into a buffer or parameter of the model, with no noise. Put "
@@ -61,8 +61,9 @@ class Trace:
     drawn: int  # How many of those rows count. The rest are padding.
     constants: Constants
     telling: bool = False  # Whether a number that equals its size is unlikely to be a constant.
-    vouched: bool = False  # The caller's statement that their code keeps records apart.
-    opened: bool = False  # Whether the loop may hold untraced values of this batch.
+    opened: bool = False  # Whether the loop may hold untraced values of this batch's inputs.
+    branched: bool = False  # Whether the loop has taken a truth value from it.
+    totals: list[Tensor] = field(default_factory=list)  # Its sums and means that could be losses.
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
     counted_at: tuple[str, int] | None = None  # Where it did, if no operation has followed.
@@ -71,10 +72,14 @@ class Trace:
     checked: int = 0  # Its place among the losses that have passed `check_loss`, from 1.
     in_backward_code: bool = False  # Whether a hook or custom backward is being followed.
     in_own_pass: bool = False  # Whether the backward pass that a step pays for is running.
-    square: bool = False  # Whether its records may be on a later axis, which has the same size.
     narrow: bool = False  # Whether anything has been computed from it in half precision.
 
-    def note_read(self, cause: Mixed = READ, *, opens: bool = True) -> None:
+    @property
+    def alone(self) -> bool:
+        """Whether it is one record, which no operation can mix with another of its batch."""
+        return self.records == 1
+
+    def note_read(self, cause: Mixed = READ, *, opens: bool = False) -> None:
         """Values have left the trace, and may come back in any number or tensor."""
         self.escape = foreign_among(self.escape, cause) or self.escape or cause
         self.constants.read, self.opened = True, self.opened or opens
@@ -91,8 +96,7 @@ class Trace:
         other = Mixed("the batch holds something other than tensors with a row a record")
 
         def marked(value: Tensor) -> Any:
-            self.square |= self.records in value.shape[1:]
-            return traced(value, self, Rows(0) if has_rows(value) else other)
+            return traced(value, self, Rows(0) if has_rows(value) else other, from_model=False)
 
         def has_rows(value: Any) -> bool:
             if isinstance(value, Mapping):
@@ -153,6 +157,7 @@ class Traced(Tensor):
     _made_as: Layout
     _write: _Write | None  # The last write to its memory that `_made_as` takes into account.
     _is_gradient = False
+    _from_model = True  # Whether trainable weights may have had a part in it.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -165,7 +170,7 @@ class Traced(Tensor):
     def _plain(self, *, escapes: bool = True) -> Tensor:
         if escapes and not isinstance(self._layout, Drawn):
             self._trace.note_results([self])
-            self._trace.note_read()
+            self._trace.note_read(opens=not self._from_model)
         with torch._C._DisableTorchDispatch():
             return self.detach()
 
@@ -181,6 +186,10 @@ class Traced(Tensor):
             self._plain()
             return gradient if gradient.is_sparse else traced(gradient, self._trace, READ)
         return super().__getattribute__(name)
+
+    def __bool__(self) -> bool:
+        self._trace.branched |= not isinstance(self._layout, Drawn)
+        return bool(self._plain())
 
     def __len__(self) -> int:
         self._note_count()
@@ -202,7 +211,7 @@ def _reading(name: str) -> Any:
 
 
 # These reach the values with no dispatch, as in `torch.tensor([a, b])`, or fail for a subclass.
-for _name in "float", "int", "index", "bool", "complex", "reduce_ex", "format", "repr", "dlpack":
+for _name in "float", "int", "index", "complex", "reduce_ex", "format", "repr", "dlpack":
     setattr(Traced, f"__{_name}__", _reading(f"__{_name}__"))
 for _name in "numpy", "tolist":
     setattr(Traced, _name, _reading(_name))
@@ -307,15 +316,19 @@ def joined(tensor: Tensor, trace: Trace, layout: Layout) -> Tensor:
     return tensor + traced(tensor.new_zeros(tensor.shape), trace, layout)
 
 
-def traced(value: Any, trace: Trace, layout: Layout, *, is_gradient: bool = False) -> Any:
+def traced(
+    value: Any, trace: Trace, layout: Layout, *, is_gradient: bool = False, from_model: bool = True
+) -> Any:
     """The tensors in this value, as results of that batch."""
     if isinstance(value, list | tuple):
-        return type(value)(traced(each, trace, layout, is_gradient=is_gradient) for each in value)
+        marks = {"is_gradient": is_gradient, "from_model": from_model}
+        return type(value)(traced(each, trace, layout, **marks) for each in value)
     if not isinstance(value, Tensor):
         return value
     result = value if isinstance(value, Traced) else Tensor._make_subclass(Traced, value)
     write = _last_write(result)
-    vars(result).update(_trace=trace, _made_as=layout, _write=write, _is_gradient=is_gradient)
+    vars(result).update(_trace=trace, _made_as=layout, _write=write)
+    vars(result).update(_is_gradient=is_gradient, _from_model=from_model)
     return result
 
 

@@ -477,9 +477,12 @@ def test_tokens_in_the_batch_axis_are_refused_even_if_the_sum_is_small(where, mo
         layers += [torch.nn.Unflatten(0, (-1, 4)), torch.nn.Flatten()]
     options = {**MODES[mode], "max_grad_norm": [1.0] if mode == "per_layer" else 1.0}
     loop = Loop(torch.nn.Sequential(*layers), **options)
-    ledger = loop.attach(AMPLE, records_kept_apart=where == "loop")
+    ledger = loop.attach(AMPLE)
     repeats = 1 if where == "model" else 4
-    tokens = ((1e-6 * x[:, None].expand(-1, 4, 3), y.repeat(repeats)) for x, y in loop.loader)
+    tokens = (
+        (1e-6 * x[:, None].expand(-1, 4, 3), y[:, None].repeat(1, repeats).flatten())
+        for x, y in loop.loader
+    )
     loop.refuses("one row per record", tokens)
     assert ledger.charges == 0
 

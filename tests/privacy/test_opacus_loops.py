@@ -2,12 +2,14 @@
 
 import copy
 import io
+import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
 from opacus import PrivacyEngine
+from opacus.utils.batch_memory_manager import wrap_data_loader
 from opacus.validators import ModuleValidator
 from torch import nn
 from torch.nn import functional as F
@@ -22,14 +24,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RECORDS, BUDGET = 13, Budget(epsilon=50, delta=1e-5)
 _SEEDED = torch.Generator().manual_seed(0)
 X, Y = torch.randn(RECORDS, 4, generator=_SEEDED), torch.arange(RECORDS) % 2
-BOTH = pytest.mark.parametrize("vouch", [False, True])
+BOTH = pytest.mark.parametrize("alone", [False, True])
 
 
 class Loop:
     """Each step takes all the records."""
 
     def __init__(
-        self, net=None, *, data=None, budget=None, vouch=False, mode="hooks", clip=1.0, collate=None
+        self, net=None, *, data=None, budget=None, alone=False, mode="hooks", clip=1.0, collate=None
     ):
         self.net, data = net or nn.Linear(4, 2), data or TensorDataset(X.clone(), Y.clone())
         self.model, self.optimizer, *ghost, self.loader = PrivacyEngine(
@@ -44,9 +46,11 @@ class Loop:
         )
         self.criterion = ghost[0] if ghost else F.cross_entropy
         budget = Ledger(BUDGET) if budget is None else budget
-        self.ledger = attach_budget(
-            self.optimizer, self.loader, budget, gate="filter", records_kept_apart=vouch
-        )
+        self.ledger = attach_budget(self.optimizer, self.loader, budget, gate="filter")
+        if alone:
+            self.loader = wrap_data_loader(
+                data_loader=self.loader, max_batch_size=1, optimizer=self.optimizer
+            )
 
     def train(self, forward=None, after=lambda x, y: None, steps=2):
         for _ in range(steps):
@@ -54,13 +58,13 @@ class Loop:
                 self.optimizer.zero_grad()
                 self.criterion((forward or self.model)(x), y).backward()
                 self.optimizer.step()
-                after(x, y)
+            after(x, y)
         return self
 
     def refuses(self, cause, *args, charges=1):
         with pytest.raises(UnaccountableLoop, match=cause) as refusal:
             self.train(*args)
-        assert self.ledger.charges == charges and "records_kept_apart" not in str(refusal.value)
+        assert self.ledger.charges == charges and "BatchMemoryManager" not in str(refusal.value)
 
 
 def learner(module):
@@ -78,8 +82,8 @@ def learner(module):
 
 @BOTH
 @pytest.mark.parametrize("declared", [False, True])
-def test_a_model_that_learns_from_the_batches_stays_out_of_the_loss(declared, vouch):
-    loop, local = Loop(vouch=vouch), nn.Linear(4, 2)
+def test_a_model_that_learns_from_the_batches_stays_out_of_the_loss(declared, alone):
+    loop, local = Loop(alone=alone), nn.Linear(4, 2)
     learn = learner(declare_public(local) if declared else local)
     loop.refuses("another batch", lambda x: loop.model(x) + local(x), learn)
 
@@ -96,8 +100,8 @@ def test_a_model_that_learns_from_the_batches_may_train_beside_the_private_one()
 
 @BOTH
 @pytest.mark.parametrize("use", ["frozen", "detached", "autocast", "on noise"])
-def test_other_weights_may_change_only_if_declared_public(use, vouch):
-    loop, local = Loop(vouch=vouch), nn.Linear(4, 2)
+def test_other_weights_may_change_only_if_declared_public(use, alone):
+    loop, local = Loop(alone=alone), nn.Linear(4, 2)
     learn = learner(local)
 
     def forward(x):
@@ -108,7 +112,7 @@ def test_other_weights_may_change_only_if_declared_public(use, vouch):
 
     loop.train(forward, lambda x, y: x.sum().item())
     loop.refuses("declare_public", forward, lambda *_: learn(X, Y), charges=3)
-    loop = Loop(vouch=vouch)
+    loop = Loop(alone=alone)
     declare_public(local)
     loop.train(forward, lambda *_: learn(X, Y))
 
@@ -153,8 +157,8 @@ UNFOLLOWED = {
 
 @pytest.mark.parametrize("before", UNFOLLOWED)
 @pytest.mark.parametrize("name", CARRIED)
-def test_the_callers_statement_does_not_cover_other_batches(name, before):
-    loop, (carry, cause) = Loop(vouch=True), CARRIED[name]
+def test_a_batch_of_one_record_may_not_use_other_batches(name, before):
+    loop, (carry, cause) = Loop(alone=True), CARRIED[name]
     state = {"centre": torch.zeros(4), "data": loop.loader.dataset.tensors[0]}
 
     def forward(x):
@@ -163,8 +167,8 @@ def test_the_callers_statement_does_not_cover_other_batches(name, before):
     loop.refuses(cause, forward, lambda x, y: carry(state, x))
 
 
-def test_the_callers_statement_covers_what_the_batch_itself_brings():
-    widths = iter([1, 2, 3, 4])
+def test_a_batch_of_one_record_may_bring_its_own_values():
+    widths = itertools.count(1)
 
     def collate(rows):
         x, y = default_collate(rows)
@@ -176,8 +180,19 @@ def test_the_callers_statement_covers_what_the_batch_itself_brings():
             pooled[row] = (x[row] * torch.arange(x.shape[1])[:, None]).sum(0)
         return loop.model(pooled)
 
-    loop = Loop(vouch=True, collate=collate)
+    loop = Loop(alone=True, collate=collate)
     loop.train(forward, lambda x, y: x.sum().item())
+
+
+def test_a_loss_that_was_read_may_not_scale_a_later_record():
+    loop, seen = Loop(alone=True), []
+
+    def criterion(out, y):
+        seen.append((loss := F.cross_entropy(out, y)).item())
+        return loss / sum(seen)
+
+    loop.criterion = criterion
+    loop.refuses("new since", charges=0)
 
 
 def test_a_ghost_gradient_is_paired_with_the_input_of_its_own_call():
@@ -227,15 +242,6 @@ def test_a_learning_rate_may_not_be_a_result_of_the_batch():
     )
 
 
-def test_a_constant_of_unfollowed_code_may_have_the_first_batchs_size():
-    data, table = Subset(TensorDataset(X.clone(), Y.clone()), range(4)), torch.eye(4)
-    loop = Loop(data=data, vouch=True)
-    steps = lambda x: loop.model(torch.cdist(x, table)), lambda x, y: x.sum().item()
-    loop.train(*steps, steps=1)
-    loop = Loop(loop.model.to_standard_module(), budget=loop.ledger, vouch=True)
-    loop.train(*steps, steps=1)
-
-
 def test_a_pass_that_is_not_for_training_may_read_its_losses():
     loop = Loop()
     for training in True, False:
@@ -246,8 +252,8 @@ def test_a_pass_that_is_not_for_training_may_read_its_losses():
 
 
 @BOTH
-def test_a_grad_scaler_is_refused_before_any_charge(vouch):
-    loop, scaler = Loop(vouch=vouch), torch.amp.GradScaler("cpu", enabled=False)
+def test_a_grad_scaler_is_refused_before_any_charge(alone):
+    loop, scaler = Loop(alone=alone), torch.amp.GradScaler("cpu", enabled=False)
     loop.criterion = lambda out, y: scaler.scale(F.cross_entropy(out, y))
     loop.train(steps=1)
     scaler = torch.amp.GradScaler("cpu")
@@ -304,7 +310,10 @@ def test_a_new_budget_is_refused_for_a_copy_that_may_hold_an_earlier_spend(how, 
     data = TensorDataset(*data.tensors) if records == "same tensors" else data
     data = Subset(data, range(2))
     with pytest.raises(UnaccountableLoop, match="same Ledger"):
-        Loop(copied(), data=data, budget=BUDGET)
+        Loop(copied(), data=data, budget=BUDGET).train()
+    late = Loop(data=data, budget=BUDGET)
+    late.net.load_state_dict(shared.state_dict())
+    late.refuses("same Ledger", charges=0)
     assert Loop(copied(), data=data, budget=first.ledger).train(steps=1).ledger.charges == 2
 
 
@@ -385,45 +394,10 @@ def test_a_model_that_opacus_lets_go_of_or_that_is_scripted_keeps_no_batch():
     torch.testing.assert_close(scripted(X), net(X))
 
 
-@pytest.mark.parametrize("before", UNFOLLOWED)
 @pytest.mark.parametrize("tracks", [False, True])
-def test_the_callers_statement_does_not_cover_batch_norm_outside_the_model(tracks, before):
-    loop, norm = Loop(vouch=True), nn.BatchNorm1d(4, affine=False, track_running_stats=tracks)
-    loop.refuses("batch norm", lambda x: loop.model(norm(UNFOLLOWED[before](x))), charges=0)
-
-
-OVER_RECORDS = {
-    "centred": lambda x: x - x.mean(0),
-    "centred in place": lambda x: x.sub_(x.mean(0)),
-    "after a read": lambda x: (x.tolist(), x - x.mean(0))[1],
-    "scaled": lambda x: x / x.abs().max(),
-    "deviation": lambda x: x / x.T.std(1),
-    "norm": lambda x: F.normalize(x, dim=0),
-    "softmax": lambda x: x.softmax(0),
-}
-
-
-@pytest.mark.parametrize("name", OVER_RECORDS)
-def test_the_callers_statement_does_not_cover_a_known_reduction_over_records(name):
-    loop = Loop(vouch=True)
-    loop.refuses("batch's records", lambda x: loop.model(OVER_RECORDS[name](x)), charges=0)
-
-
-CORRECT = {
-    "broadcast mean": lambda o: (o[:, 0].exp() + o.square().mean()).mean(),
-    "fixed count": lambda o: o.exp().sum() / torch.ones_like(o).sum().clamp(min=1),
-    "squared norm": lambda o: o.norm() ** 2 / len(o),
-    "metric": lambda o: (o.std(0).tolist(), o.exp().mean())[1],
-    "longest": lambda o: o[:, : (o > -99).sum(1).max()].exp().mean(),
-    "instance norm": lambda o: F.instance_norm(torch.cdist(o, torch.eye(2))[:, None]).exp().mean(),
-}
-
-
-@pytest.mark.parametrize("name", CORRECT)
-def test_the_callers_statement_covers_reductions_that_keep_records_apart(name):
-    loop = Loop(vouch=True)
-    loop.criterion = lambda out, _: CORRECT[name](out)
-    assert loop.train(steps=1).ledger.charges == 1
+def test_batch_norm_outside_the_model_is_refused(tracks):
+    loop, norm = Loop(), nn.BatchNorm1d(4, affine=False, track_running_stats=tracks)
+    loop.refuses("batch norm", lambda x: loop.model(norm(x)), charges=0)
 
 
 @pytest.mark.parametrize("share", [np.asarray, lambda x: torch.from_dlpack(torch.to_dlpack(x))])
@@ -506,8 +480,8 @@ def test_a_model_does_not_bring_one_ledger_to_anothers_records():
         optimizer.step()
 
 
-def test_the_callers_statement_does_not_cover_a_mean_over_class_weights():
-    loop = Loop(vouch=True)
+def test_a_mean_over_class_weights_is_refused():
+    loop = Loop()
     loop.criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 9.0]))
     loop.refuses("class weights", charges=0)
 
@@ -555,13 +529,11 @@ def test_an_engine_does_not_go_on_with_a_copy_that_has_no_budget():
         optimizer.step()
 
 
-@pytest.mark.parametrize("second", [lambda x: torch.eye(4), lambda x: x[x[:, 0] > 0]])
-def test_the_callers_statement_does_not_cover_a_layers_call_on_fewer_rows(second):
-    loop = Loop(vouch=True)
+def test_a_record_may_not_give_a_layer_several_rows():
+    loop = Loop(alone=True)
 
     def forward(x):
-        extra = loop.model(second(x))
-        return loop.model(x) + F.pad(extra, (0, 0, 0, RECORDS - len(extra)))
+        return loop.model(x) + loop.model(x.T.expand(4, 4)).sum(0)
 
     loop.refuses("one row per record", forward, charges=0)
 

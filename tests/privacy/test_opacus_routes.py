@@ -548,7 +548,7 @@ def test_a_data_set_is_asked_for_one_record_at_a_time(workers):
     assert x.tolist() == [[0] * 4] * RECORDS
 
 
-def test_a_collate_function_is_refused_in_a_loader_that_shares_the_draws():
+def test_a_collate_function_is_checked_in_a_loader_that_shares_the_draws():
     loop = Loop()
     data, draws = loop.loader.dataset, loop.loader.batch_sampler
     loop.loader = DataLoader(data, batch_sampler=draws, collate_fn=list)

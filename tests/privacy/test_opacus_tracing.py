@@ -12,14 +12,14 @@ import pytest
 import torch
 from opacus import PrivacyEngine
 from opacus.layers import DPGRU, DPLSTM, DPMultiheadAttention
-from opacus.utils.batch_memory_manager import BatchMemoryManager
+from opacus.utils.batch_memory_manager import BatchMemoryManager, wrap_data_loader
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from privacy import Budget, Ledger, UnaccountableLoop
-from privacy.opacus_bridge import attach_budget
+from privacy.opacus_bridge import attach_budget, dispatch, losses
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -29,6 +29,7 @@ VECTORS, IMAGES, SEQUENCES = (
     torch.randn(RECORDS, *shape, generator=_SEEDED) for shape in [(4,), (2, 6, 6), (5, 4)]
 )
 TOKENS = torch.randint(1, 9, (RECORDS, 5), generator=_SEEDED).tril(2)  # Padded with zeros.
+OUTLYING = torch.cat([VECTORS[:-1], torch.full((1, 4), 1e3)])
 LABELS, WEIGHTS = torch.arange(RECORDS) % 2, torch.tensor([1.0, 9.0])
 
 
@@ -52,7 +53,7 @@ class Loop:
     """Each step takes all the records, unless a smaller batch size is given."""
 
     def __init__(
-        self, model=None, x=VECTORS, *, trains=None, vouch=False, loader=(), count=None, **options
+        self, model=None, x=VECTORS, *, trains=None, alone=False, loader=(), count=None, **options
     ):
         self.net = model or Net()
         data = TensorDataset(x, LABELS[: len(x)])
@@ -68,7 +69,11 @@ class Loop:
         )
         self.ledger = Ledger(Budget(epsilon=50, delta=1e-5))
         size = {"records": count, "batch_size": count}
-        attach_budget(self.optimizer, self.loader, self.ledger, records_kept_apart=vouch, **size)
+        attach_budget(self.optimizer, self.loader, self.ledger, **size)
+        if alone:
+            self.loader = wrap_data_loader(
+                data_loader=self.loader, max_batch_size=1, optimizer=self.optimizer
+            )
 
     def train(self, loss=F.cross_entropy, loader=None):
         """One pass. Returns the last clipped sum."""
@@ -136,6 +141,10 @@ APART_MODELS = {
     "instance norm": (
         IMAGES,
         lambda: chain(nn.InstanceNorm2d(2, affine=True), nn.AvgPool2d(3), nn.Flatten(), width=8),
+    ),
+    "spectrum of windows": (
+        SEQUENCES,
+        lambda: Net(lambda x: torch.fft.rfft(x.tril().unfold(1, 2, 1)).abs().sum((1, 3))),
     ),
     "conv1d": (SEQUENCES, lambda: chain(nn.Conv1d(5, 4, 2), nn.MaxPool1d(3), nn.Flatten())),
     "pooled tokens": (
@@ -239,6 +248,9 @@ MIXING_MODELS = {
     "scaled": lambda x: x / x.abs().max(),
     "assigned to data": lambda x: (setattr(x, "data", x.data / x.data.abs().max()), x)[1],
     "softmax": lambda x: x.softmax(0),
+    "triangle": lambda x: x.tril(),
+    "spectrum": lambda x: torch.fft.fft(x, dim=0).abs(),
+    "windows": lambda x: x.repeat(2, 1).unfold(0, 2, 2).sum(2),
     "mixup": lambda x: x + x[torch.arange(len(x)).roll(1)],
     "reshaped": lambda x: x.T.reshape(-1, 4),
     "unbatched convolution": lambda x: F.conv1d(x, torch.ones(len(x), len(x), 1)),
@@ -271,11 +283,20 @@ def test_ordinary_losses_train_and_one_record_moves_one_term(name):
     assert 0 < moved_by_one_record(VECTORS, Net, APART_LOSSES[name]) < 1.001
 
 
-def test_that_measure_sees_mixing_which_the_caller_has_wrongly_ruled_out():
-    x = torch.cat([VECTORS[:-1], torch.full((1, 4), 1e3)])
-    torch.manual_seed(0)
-    unseen = Net(lambda x: x - torch.tensor(x.tolist()).mean(0))
-    assert moved_by_one_record(x, lambda: copy.deepcopy(unseen), vouch=True) > 1.1
+def test_that_measure_sees_mixing_if_the_check_is_off(monkeypatch):
+    monkeypatch.setattr(losses, "_check_terms", lambda *_: None)
+    monkeypatch.setattr(dispatch, "_check_saved", lambda _: None)
+    assert moved_by_one_record(OUTLYING, lambda: Net(lambda x: x - x.mean(0))) > 1.1
+
+
+@pytest.mark.parametrize("name", sorted(MIXING_MODELS.keys() - {"batch norm"}))
+def test_any_model_trains_on_batches_of_one_record(name):
+    assert moved_by_one_record(OUTLYING, lambda: Net(MIXING_MODELS[name]), alone=True) < 1.001
+
+
+@pytest.mark.parametrize("name", sorted(MIXING_LOSSES.keys() - {"hardest", "numpy", "sparse"}))
+def test_any_loss_trains_on_batches_of_one_record(name):
+    assert moved_by_one_record(OUTLYING, Net, MIXING_LOSSES[name], alone=True) < 1.001
 
 
 @pytest.mark.parametrize("name", MIXING_LOSSES)
@@ -318,7 +339,6 @@ def test_a_copy_of_the_batch_cannot_mix_records_unseen(name):
     loop.refuses("could change the gradients")
 
 
-@pytest.mark.parametrize("vouch", [False, True])
 @pytest.mark.parametrize(
     ("declared", "loss"),
     [
@@ -331,8 +351,8 @@ def test_a_copy_of_the_batch_cannot_mix_records_unseen(name):
         ("sum", APART_LOSSES["soft labels"]),
     ],
 )
-def test_a_reduction_other_than_the_declared_one_is_refused(declared, loss, vouch):
-    loop = Loop(loss_reduction=declared, vouch=vouch)
+def test_a_reduction_other_than_the_declared_one_is_refused(declared, loss):
+    loop = Loop(loss_reduction=declared)
     pieces = BatchMemoryManager(
         data_loader=loop.loader, max_physical_batch_size=7, optimizer=loop.optimizer
     )
@@ -444,7 +464,7 @@ class Tracker(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("vouch", [False, True])
+@pytest.mark.parametrize("alone", [False, True])
 @pytest.mark.parametrize(
     ("x", "layer"),
     [
@@ -457,11 +477,14 @@ class Tracker(nn.Module):
         (VECTORS, lambda: Tracker(lambda s, x: setattr(s, "mean", s.mean + x.mean(0)))),
         (VECTORS, lambda: Tracker(lambda s, x: setattr(s.mean, "data", x.mean(0)))),
         (VECTORS, lambda: Tracker(lambda s, x: s.mean.add_(x.sum().item()))),
-        (VECTORS, lambda: Tracker(lambda s, x: F.batch_norm(x, s.mean, s.mean + 1, training=True))),
+        (
+            SEQUENCES.mT,
+            lambda: Tracker(lambda s, x: F.batch_norm(x, s.mean, s.mean + 1, training=True)),
+        ),
     ],
 )
-def test_statistics_are_refused_before_they_are_written(x, layer, vouch):
-    Loop(chain(layer()), x, vouch=vouch).refuses("no noise")
+def test_statistics_are_refused_before_they_are_written(x, layer, alone):
+    Loop(chain(layer()), x, alone=alone).refuses("no noise")
 
 
 @pytest.mark.parametrize("unfrozen_later", [False, True])
@@ -495,33 +518,92 @@ def packed(x, lstm, enforce_sorted=True):
     return lstm(pack_padded_sequence(x, lengths, True, enforce_sorted))[1][0][0]
 
 
-def test_packed_sequences_and_collate_functions_need_the_callers_statement():
-    def collate(rows):
-        return default_collate(sorted(rows, key=lambda row: -(row[0][:, 0] > 0).sum()))
-
-    def model():
-        return Net(packed, DPLSTM(4, 4, batch_first=True))
-
-    with pytest.raises(UnaccountableLoop, match=r"collate_fn.*records_kept_apart=True"):
-        Loop(model(), SEQUENCES, loader={"collate_fn": collate})
-    Loop(model(), SEQUENCES.abs()).refuses("records_kept_apart=True")
-    moved = moved_by_one_record(SEQUENCES, model, vouch=True, loader={"collate_fn": collate})
-    assert 0 < moved < 1.001
-
-
-def test_packing_that_reorders_the_rows_of_one_layer_is_always_refused():
-    model = Net(lambda x, lstm: packed(x, lstm, False), DPLSTM(4, 4, batch_first=True))
-    Loop(model, SEQUENCES, vouch=True).refuses("enforce_sorted")
-
-
 def sorted_and_back(x, lstm):
     order = (x[..., 0] > 0).sum(1).argsort(descending=True)
     return packed(x[order], lstm)[order.argsort()]
 
 
-def test_sorting_for_a_recurrent_layer_and_back_is_always_refused():
-    model = Net(sorted_and_back, DPLSTM(4, 4, batch_first=True))
-    Loop(model, SEQUENCES, vouch=True).refuses("Sort the whole batch before the model")
+@pytest.mark.parametrize("pack", [sorted_and_back, lambda x, lstm: packed(x, lstm, False)])
+def test_packed_sequences_need_batches_of_one_record(pack):
+    def model():
+        return Net(pack, DPLSTM(4, 4, batch_first=True))
+
+    Loop(model(), SEQUENCES).refuses("max_physical_batch_size=1")
+    assert 0 < moved_by_one_record(SEQUENCES, model, alone=True) < 1.001
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_function_gets_one_record_at_a_time(workers):
+    def collate(rows):
+        x, y = default_collate(rows)
+        return x / x.abs().max(), y
+
+    loader = {"collate_fn": collate, "num_workers": workers}
+    assert 0 < moved_by_one_record(OUTLYING, Net, loader=loader) < 1.001
+
+
+def test_padding_to_the_longest_needs_batches_of_one_record():
+    def collate(rows):
+        x, y = default_collate(rows)
+        return x[:, : int((x > 0).sum(1).max())], y
+
+    def model():
+        return Net(masked_mean, nn.Embedding(9, 4), nn.Embedding(5, 4))
+
+    loader = {"collate_fn": collate}
+    Loop(model(), TOKENS, loader=loader).refuses("fixed length.*max_physical_batch_size=1")
+    assert 0 < moved_by_one_record(TOKENS, model, loader=loader, alone=True) < 1.001
+
+
+def clipped(gradient):
+    return gradient / gradient.norm()
+
+
+def quantised(tensor):
+    scale = tensor.abs().max() if tensor.is_floating_point() and tensor.ndim else 1
+    return tensor / scale * scale
+
+
+def with_backward_code(where):
+    layer = nn.Tanh()
+    if where == "legacy hook":
+        layer.register_backward_hook(lambda _, inputs, __: (clipped(inputs[0]),))
+    elif where == "layer outside the model":
+        layer.register_full_backward_hook(lambda _, inputs, __: (clipped(inputs[0]),))
+
+    def loss(out, y):
+        if where == "node":
+            out.grad_fn.register_prehook(lambda given: (clipped(given[0]), *given[1:]))
+        elif where == "tensor":
+            out.register_hook(clipped)
+        elif where == "saved tensor":
+            with torch.autograd.graph.saved_tensors_hooks(quantised, lambda each: each):
+                return out.square().mean()
+        return F.cross_entropy(layer(out), y)
+
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "where", ["legacy hook", "layer outside the model", "node", "tensor", "saved tensor"]
+)
+def test_backward_code_that_mixes_records_needs_batches_of_one(where):
+    Loop().refuses("max_physical_batch_size=1", with_backward_code(where))
+    assert moved_by_one_record(OUTLYING, Net, with_backward_code(where), alone=True) < 1.001
+
+
+def test_a_batch_may_not_choose_between_its_losses():
+    def both(out, y):
+        return F.cross_entropy(out, y), out.square().mean()
+
+    def guarded(out, y):
+        total = sum(both(out, y))
+        assert total.isfinite()
+        return total
+
+    Loop().refuses("left out one of its losses", lambda out, y: max(both(out, y)))
+    Loop().train(guarded)
 
 
 ORDER = torch.arange(RECORDS).roll(1)
@@ -541,17 +623,7 @@ MOVES = {
 @pytest.mark.parametrize("name", MOVES)
 def test_rows_may_not_move_between_layers(name, mode):
     model = Net(lambda x, layer: MOVES[name](layer(x)), nn.Linear(4, 4))
-    Loop(model, vouch=True, grad_sample_mode=mode).refuses("reordered")
-
-
-@pytest.mark.parametrize("records", [4, 5, RECORDS])
-def test_moves_along_other_axes_pass_even_if_they_have_the_batchs_size(records):
-    def last(x, lstm):
-        h = lstm(x)[0].flip(2).roll(1).roll(-1).roll(1, 1).topk(4).values
-        return h[torch.arange(len(x)), (x[..., 0] > 0).sum(1) - 1]
-
-    model = Net(last, DPLSTM(4, 2, batch_first=True, bidirectional=True))
-    Loop(model, SEQUENCES[:records], vouch=True).train(APART_LOSSES["gathered"])
+    Loop(model, grad_sample_mode=mode).refuses("could change the gradients")
 
 
 HOLDERS = {
@@ -569,9 +641,9 @@ def test_a_batch_is_followed_inside_any_container(name):
     def pairs():
         return ((b.x, b.y) if hasattr(b, "x") else b.values() for b in loop.loader)
 
-    loop = Loop(vouch=True, loader={"collate_fn": collate})
+    loop = Loop(alone=True, loader={"collate_fn": collate})
     loop.train(loader=pairs())
-    loop = Loop(vouch=True, loader={"collate_fn": collate})
+    loop = Loop(alone=True, loader={"collate_fn": collate})
     temperature = nn.Parameter(torch.ones(()))
     loop.refuses("outside the private", lambda o, y: F.cross_entropy(o / temperature, y), pairs())
 
@@ -581,14 +653,14 @@ def as_lists(rows):
 
 
 def test_a_loss_with_no_trace_is_always_refused():
-    loop = Loop(vouch=True, loader={"collate_fn": as_lists})
+    loop = Loop(alone=True, loader={"collate_fn": as_lists})
     loop.refuses("not from a loss", F.cross_entropy, (map(torch.tensor, b) for b in loop.loader))
 
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_untraced_records_cannot_change_a_parameter(trains):
     model = chain(nn.Embedding(9, 4, max_norm=0.1).requires_grad_(trains), nn.Flatten(), width=20)
-    loop = Loop(model, TOKENS, vouch=True)
+    loop = Loop(model, TOKENS, alone=True)
     batches = ((torch.tensor(x.tolist()), y) for x, y in loop.loader)
     loop.refuses("no noise", F.cross_entropy, batches)
 
@@ -632,7 +704,7 @@ def test_a_refusal_under_inference_mode_names_no_grad():
 
 
 @pytest.mark.parametrize(
-    ("mode", "unused", "vouch"),
+    ("mode", "unused", "alone"),
     [
         ("ghost", "head", True),
         ("ghost", "late call", False),
@@ -642,17 +714,17 @@ def test_a_refusal_under_inference_mode_names_no_grad():
         ("hooks", "late call", True),
     ],
 )
-def test_a_call_with_no_backward_pass_does_not_rescale_other_batches(mode, unused, vouch):
+def test_a_call_with_no_backward_pass_does_not_rescale_other_batches(mode, unused, alone):
     net = nn.ModuleList(nn.Conv1d(1, 2, 1, bias=False) for _ in range(1 + (unused == "head")))
     x = torch.full((RECORDS, 1, 1), CLIP / 100)
-    loop = Loop(net, x, vouch=vouch, grad_sample_mode=mode)
+    loop = Loop(net, x, alone=alone, grad_sample_mode=mode)
     criterion, longer = (*loop.ghost, F.cross_entropy)[0], torch.ones(3 * RECORDS, 1, 1)
     for step in range(3):
         for x, y in loop.loader:
             loop.optimizer.zero_grad()
             if unused == "early call":
                 net[0](longer)
-            if unused == "head" and not step and vouch:
+            if unused == "head" and not step and alone:
                 net[1](longer)
             outputs = [head(x).flatten(1) for head in net]
             criterion(outputs[-1 if step else 0], y * 0).backward()
@@ -663,10 +735,10 @@ def test_a_call_with_no_backward_pass_does_not_rescale_other_batches(mode, unuse
         assert length.item() == pytest.approx(RECORDS * CLIP / 100 / math.sqrt(2), rel=0.01)
 
 
-@pytest.mark.parametrize("vouch", [False, True])
+@pytest.mark.parametrize("alone", [False, True])
 @pytest.mark.parametrize("first", [0, 1])
-def test_two_batches_may_not_await_their_backward_passes_together(first, vouch):
-    loop = Loop(vouch=vouch)
+def test_two_batches_may_not_await_their_backward_passes_together(first, alone):
+    loop = Loop(alone=alone)
     losses = [F.cross_entropy(loop.net(x), y) for _ in "12" for x, y in [next(iter(loop.loader))]]
     with pytest.raises(UnaccountableLoop, match="also run on another batch"):
         losses[first].backward()
