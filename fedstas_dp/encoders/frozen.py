@@ -3,7 +3,8 @@
 A record's features depend on that record alone, down to their rounding. It is tokenized or resized
 by itself, and never padded. Kernels round differently for each batch shape and for each place in a
 batch, so both follow from the record: the shape from its length, and the place from its hash.
-Places that no record takes are blank. Only listed architectures see several records at once.
+Places that no record takes are blank. Only listed architectures see several records at once. Any
+other may draw at random or adapt itself, so it starts each record from one state and one seed.
 """
 
 import hashlib
@@ -28,17 +29,18 @@ from torch.nn import functional
 
 from fedstas_dp.backends.fast.substitutes import Substituted
 from fedstas_dp.backends.precision import full_precision
-from fedstas_dp.data.generators import forked
+from fedstas_dp.data.generators import ALIKE, forked, seeded
+from fedstas_dp.data.state import Snapshot
 from fedstas_dp.data.text import TEXT_LENGTH, text_of
 from fedstas_dp.encoders.cache import FeatureCache
 from fedstas_dp.encoders.source import POOLING, WEIGHTS, Source, files_in, find_source
 from fedstas_dp.errors import ConfigError, DataError
 
 MAX_TOKENS = 512
-_RECIPE = 2
+_RECIPE = 3
 """Part of the cache's key. Raise it with any change that alters features."""
 _SEPARATE = {"bert", "distilbert", "mpnet", "roberta", "xlm-roberta", "dinov2", "resnet", "vit"}
-"""Architectures that keep the records of a batch apart in evaluation mode."""
+"""Architectures that draw nothing, store nothing and keep records apart in evaluation mode."""
 _BATCH_TOKENS = {"cpu": 128, "cuda": 16384}
 _IMAGE_TOKENS = 256
 _SAVE_SECONDS = 10
@@ -56,6 +58,7 @@ class FrozenEncoder(nn.Module):
     def __init__(self, source: Source, device: torch.device, norm: float) -> None:
         super().__init__()
         self.name, self._folder, self._device, self._norm = source.name, source.folder, device, norm
+        self._settled = False
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._joined(
@@ -104,8 +107,7 @@ class FrozenEncoder(nn.Module):
         queues: dict[int, list[list[int]]] = {}
         for row in rows:
             if (tokens := self._tokens(records[row])) not in queues:
-                separate = self._model.config.model_type in _SEPARATE
-                size = separate * _BATCH_TOKENS[self._device.type] // tokens
+                size = self._separate * _BATCH_TOKENS[self._device.type] // tokens
                 queues[tokens] = [[] for _ in range(max(1, size))]
             places = queues[tokens]
             places[zlib.crc32(records[row].numpy().tobytes()) % len(places)].append(row)
@@ -114,12 +116,36 @@ class FrozenEncoder(nn.Module):
             turns = track(turns, f"Encoding {len(rows):,} records", console=Console(stderr=True))
         for turn in turns:
             taken = {place: row for place, row in enumerate(turn) if row is not None}
-            given = torch.stack(self._prepared([records[row] for row in taken.values()]))
-            batch = given.new_zeros(len(turn), *given.shape[1:])
-            batch[list(taken)] = given
-            with torch.no_grad(), full_precision(self._device), Substituted():
-                features = functional.normalize(self._pooled(batch.to(self._device))).cpu().numpy()
+            placed = {place: records[row] for place, row in taken.items()}
+            features = self._batch(placed, len(turn)) if self._separate else self._alone(placed[0])
             yield from ((row, features[place]) for place, row in taken.items())
+
+    def _batch(self, placed: dict[int, Tensor], size: int) -> np.ndarray:
+        """The features of a batch that has these records at these places."""
+        given = torch.stack(self._prepared(list(placed.values())))
+        batch = given.new_zeros(size, *given.shape[1:])
+        batch[list(placed)] = given
+        with torch.no_grad(), full_precision(self._device), Substituted():
+            return functional.normalize(self._pooled(batch.to(self._device))).cpu().numpy()
+
+    def _alone(self, record: Tensor) -> np.ndarray:
+        """A batch of one, which leaves no trace in the model or in a random generator."""
+        model = self._model
+        if not self._settled:  # Spares BigBird from rebuilding its layers for each short text.
+            with seeded([], ALIKE), forked(0):
+                self._batch({0: torch.zeros_like(record)}, 1)
+            self._settled = True
+        tables = (t for m in model.modules() for t in (vars(m), m._modules, m._buffers))
+        with seeded([], ALIKE), forked(0):
+            before = Snapshot([vars(model.config), *tables, *model.buffers()])
+            try:
+                return self._batch({0: record}, 1)
+            finally:
+                before.restore()
+
+    @property
+    def _separate(self) -> bool:
+        return self._model.config.model_type in _SEPARATE
 
     @cached_property
     def _loaded(self) -> tuple[Any, bool]:

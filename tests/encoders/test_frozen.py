@@ -1,8 +1,10 @@
 import json
+import random
 import shutil
 import stat
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,6 +87,34 @@ def test_an_architecture_that_is_not_listed_sees_one_record(text_encoder, senten
     encoder = build_features(text_encoder, TEXT)
     encoder._model.embeddings.register_forward_hook(lambda _, given, out: out + out.mean(0))
     assert_independent(encoder, text_inputs(sentences[:40]))
+
+
+def test_an_encoder_that_draws_at_random_gives_each_record_the_same_draws(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTMAEConfig(**sizes, image_size=16, patch_size=4, initializer_range=0.2)
+    torch.manual_seed(0)
+    transformers.ViTMAEModel(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(tmp_path)
+    images, before = torch.rand(12, *IMAGE), torch.get_rng_state()
+    encoder = build_features(f"hf:{tmp_path}", IMAGE)
+    assert_independent(encoder, images)
+    assert torch.equal(encoder.cached(images)[1:], encoder(images[1:]))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_record_leaves_no_trace_in_an_unlisted_model(text_encoder, sentences, monkeypatch):
+    def adapt(layer, given, out):
+        layer.longest = max(getattr(layer, "longest", 0), out.shape[1])
+        layer.token_type_ids[:, : layer.longest] = 1
+        drawn = random.random() + np.random.rand()  # noqa: NPY002
+        return out + layer.longest * torch.arange(32) / 99 + drawn
+
+    monkeypatch.setattr("fedstas_dp.encoders.frozen._SEPARATE", set())
+    encoder = build_features(text_encoder, TEXT)
+    encoder._model.embeddings.register_forward_hook(adapt)
+    assert_independent(encoder, text_inputs(sentences[:20]))
 
 
 def test_an_untrained_pooling_layer_is_not_used(image_encoder):
