@@ -4,7 +4,7 @@ Each function of counts takes a row for the released counts, followed by any row
 """
 
 import numpy as np
-from scipy.special import expit, xlogy
+from scipy.special import expit, log_ndtr, ndtri_exp, xlogy
 
 from fedstas_dp.protocol.requests import MOST_LOG_LOSS
 from privacy.core.schema import Floats
@@ -14,6 +14,7 @@ _COPIES = 2000
 _TINY = 1e-9
 _LEAST_COUNT = 3  # in standard deviations of its noise, for a count to be divided by
 _MOST_POINTS = 10
+_LEVELS = np.array([0.025, 0.1587, 0.5, 0.8413, 0.975])
 _UNKNOWN = "The noise leaves it open whether the model is better than a constant."
 
 
@@ -74,8 +75,8 @@ def of_values(counts: Floats, knots: Floats) -> Performance:
     centre, radius = knots.mean(), (knots[-1] - knots[0]) / 2
     target, predicted, squares, errors = (counts[:, 1:] / units[:, None]).T
     variance, errors = (squares + 1) / 2 - target**2, (errors + 1) / 2
-    rmse, spread = (radius * np.sqrt(values.clip(0)) for values in (errors, variance))
-    scores = {"rmse": _score(rmse, 0, np.inf, spread[0])}
+    rmse, spread = (radius * np.sqrt(_quantiles(values, 0, 1)) for values in (errors, variance))
+    scores = {"rmse": _stated(rmse, spread[2], noisy=len(counts) > 1)}
     remarks = [
         f"For these scores, labels and predictions are cut to the range from {knots[0]:.4g} to "
         f"{knots[-1]:.4g}, and errors to {radius:.4g}. A few extreme labels can make the "
@@ -131,12 +132,32 @@ def warning(loss: Floats, constant: Floats, lead: Floats | float = 0.0) -> str |
 def _score(
     values: Floats, least: float, most: float, constant: float | None = None, slack: float = 0.0
 ) -> Score:
-    value = np.clip(values[0], least, most)
-    if len(values) == 1:
+    return _stated(_quantiles(values, least, most, slack), constant, noisy=len(values) > 1)
+
+
+def _stated(quantiles: Floats, constant: float | None, noisy: bool) -> Score:
+    low, below, value, above, high = quantiles.tolist()
+    if not noisy:
         return Score(value=value, constant=constant)
-    low, below, above, high = np.quantile(values[1:], [0.025, 0.1587, 0.8413, 0.975])
-    interval = np.clip([low - slack, high + slack], least, most).tolist()
-    return Score(value=value, error=(above - below) / 2, interval=interval, constant=constant)
+    return Score(value=value, error=(above - below) / 2, interval=(low, high), constant=constant)
+
+
+def _quantiles(values: Floats, least: float, most: float, slack: float = 0.0) -> Floats:
+    """A figure at `_LEVELS` of its noise's normal law, restricted to the values that are possible.
+
+    Cutting an estimate off at a limit would state a perfect score with no error. The outer two
+    also span the copies' own interval, so that they cover a figure which does lie at the limit.
+    """
+    low, below, _, above, high = np.quantile(values[1:] if len(values) > 1 else values, _LEVELS)
+    found = np.full(len(_LEVELS), values[0])
+    if (error := (above - below) / 2) > 0:
+        ends = (np.array([least, most]) - values[0]) / error
+        sign = -1 if ends.sum() > 0 else 1  # Only the lower tail keeps its precision.
+        first, last = log_ndtr(sign * ends)
+        shares = np.logaddexp(first + np.log1p(-_LEVELS), last + np.log(_LEVELS))
+        found += sign * error * ndtri_exp(shares)
+    found[[0, -1]] = min(found[0], low) - slack, max(found[-1], high) + slack
+    return found.clip(least, most)
 
 
 def _is_clear(count: Floats) -> bool:

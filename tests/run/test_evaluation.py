@@ -111,6 +111,27 @@ def test_noiseless_counts_give_scikit_learns_scores():
     assert all(abs(p.predicted - p.observed.value) < 0.03 for p in found.calibration)
 
 
+@pytest.mark.parametrize("true", [0, 1e-4, 0.01, 0.2])
+def test_noise_never_makes_a_regression_look_exact(true):
+    counts, noise = 1000 * np.array([1, 0, 0, 2 * 0.3 - 1, 2 * true - 1]), np.full(5, 15.0)
+    draws = np.random.default_rng(1).normal(0, noise, (200, 5))
+    draws[0, -1], hits = -60 * noise[-1], 0
+    for draw in draws:
+        found = scores.of_values(scores.with_copies(counts + draw, noise), np.array([-2.0, 2]))
+        rmse, r2 = found.scores["rmse"], found.scores["r2"]
+        assert rmse.interval[0] < rmse.value < rmse.interval[1] and rmse.error > 0
+        assert r2.interval[0] < r2.value < 1 and r2.error > 0
+        hits += rmse.interval[0] <= 2 * true**0.5 <= rmse.interval[1]
+    assert hits >= 0.91 * len(draws)
+
+
+def test_noise_never_makes_a_classifier_look_exact():
+    counts = scores.with_copies(np.array([500.0, -30, -30, 500]), np.full(4, 5.0))
+    found = scores.of_classes(counts, np.array([-9.0, 9])).scores
+    assert found["accuracy"].interval[0] < found["accuracy"].value < 1
+    assert found["auc"].value < 1 and found["log_loss"].value > 0
+
+
 def test_a_regression_is_scored_in_the_labels_units(small_run):
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(24_000, 4)).astype(np.float32)
