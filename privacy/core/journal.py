@@ -24,9 +24,16 @@ class Journal:
         self.path, self._format = path.expanduser().resolve(), format
         if path.exists() and path.resolve() != self.path:  # As version 0.1.0 read a `~`.
             raise LedgerError(f"{path.resolve()} holds this ledger's spend. Move it to {self.path}")
-        self.lock = FileLock(f"{self.path}.lock", mode=0o600)
+        self._locks: dict[int, FileLock] = {}
         self._seen = 0, b""  # How far the file is known, and its last bytes up to there.
         self._stamp: tuple[int, ...] | None = None
+
+    @property
+    def lock(self) -> FileLock:
+        """This process's lock on the file. A forked process cannot use its parent's."""
+        if (process := os.getpid()) not in self._locks:
+            self._locks = {process: FileLock(f"{self.path}.lock", mode=0o600)}
+        return self._locks[process]
 
     def is_unchanged(self) -> bool:
         """Whether the file is as this object last left it. Needs no lock, so it is quick."""

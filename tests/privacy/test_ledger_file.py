@@ -205,3 +205,21 @@ def test_a_path_names_one_file_from_any_working_folder(tmp_path, monkeypatch):
     relative.charge(0, STEP)
     assert charged("~/ledger.jsonl", 1).charges == Ledger.open("~/ledger.jsonl").charges == 3
     assert not os.listdir()  # noqa: PTH208
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_processes_charge_the_ledger_that_they_inherit(path):
+    code = f"""
+import os
+from privacy import Budget, Gaussian, Ledger
+budget = Budget(epsilon=3, delta=1e-5)
+total = Ledger(budget, path={str(path)!r})
+ledger = Ledger(budget, path={f"{path}.run"!r}, total=total)
+children = [os.fork(), os.fork()]
+for _ in range(10):
+    ledger.charge(0, Gaussian(noise_multiplier=50))
+for child in filter(None, children if children[1] else ()):
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert Ledger.open(path).charges == Ledger.open(f"{path}.run").charges == 40
