@@ -174,7 +174,7 @@ def open_shared(
             raise LedgerError(f"{path} is for {theirs}, and cannot pay for a run with {scope}")
         scope = theirs
         if placed and total == old.terms.budget:
-            records = _follow_rows(old, config, data, records, dry_run)
+            records = _follow_rows(old, config, data, records, dry_run, begun is not None)
     if dry_run and not (old is not None and records):
         ledger = Ledger(total, data.public.names, scope=scope) if old is None else old
     else:
@@ -307,12 +307,18 @@ def _check_affordable(total: Ledger, plan: Plan, levelled: bool) -> None:
 
 
 def _follow_rows(
-    old: Ledger, config: Config, data: FederatedData, records: str, dry_run: bool = False
+    old: Ledger,
+    config: Config,
+    data: FederatedData,
+    records: str,
+    dry_run: bool = False,
+    resuming: bool = False,
 ) -> str:
     """Carry the spend over to any new clients, and return the `records` to open the file with.
 
     For data that the file cannot pay for, that is `records` itself, which the ledger refuses. A
-    dry run returns "" where it would carry the spend over.
+    dry run returns "" where it would carry the spend over. A run that is `resuming` cannot take on
+    the clients that were added since. They take the largest spend again when they come back.
     """
     placed, names, stored, path = _placed(config, data), data.public.names, _stored(old), old.path
     assert placed is not None and path is not None
@@ -338,7 +344,7 @@ def _follow_rows(
                 f"{path} was made with other records: its runs split the data by "
                 f"{stored.settings}, not {placed.settings}. A run on tensors has no public rows"
             )
-        if lost and POOLED not in names:
+        if lost and POOLED not in names and not resuming:
             return records
         if not np.isin(placed.public, np.array(stored.public, np.uint64)).all():
             raise LedgerError(

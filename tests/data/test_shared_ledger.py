@@ -290,3 +290,21 @@ def test_folds_of_any_source_cannot_share_a_ledger(tmp_path, source):
     fold(0)
     with pytest.raises(LedgerError, match="holds rows that an earlier run"):
         fold(1)
+
+
+def test_a_run_resumes_after_another_has_added_a_client(shared, tmp_path):
+    data = NAMED | {"unit": "client", "public_fraction": None, "labels": "0,1"}
+    total, own = shared(**data, client_names="s0,s1"), tmp_path / "run.jsonl"
+    Ledger(
+        total.terms.budget, total.terms.clients, path=own, total=total, scope=total.terms.scope
+    ).charge([0], RELEASE)
+    first = shared.config, shared.data
+    (grown := shared(**data, client_names="s0,s1,s2")).charge([2], RELEASE)
+    spend = grown.spend(2)
+    with pytest.raises(LedgerError, match="other clients"):
+        open_shared(*first, total.terms.scope)
+    resumed = open_shared(*first, total.terms.scope, own)
+    assert resumed.spends().min() >= spend
+    resumed.charge([1], RELEASE)
+    spend = resumed.spend(1)
+    assert spend <= shared(**data, client_names="s0,s1,s2").spends().min()
