@@ -66,9 +66,9 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     check_read_once(file for file, _ in files + test_files)
     images, targets, contents = _read(files, size)
     few = np.bincount(targets, minlength=len(labels)) <= 1
+    few[[label for _, label in test_files]] = False
     for label in np.flatnonzero(few) if not config.labels else ():
-        in_test = test_folder and (test_folder / labels[label]).is_dir()
-        if not in_test and any((path / labels[label]).glob("[!.]*")):
+        if any((path / labels[label]).glob("[!.]*")):
             raise DataError(
                 f"{path / labels[label]} holds a single image or none that can be read, so its "
                 "name could show that one image is in the data. List the classes in data.labels"

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -65,8 +66,14 @@ def read_table(
     contents = kept + row_contents(whole, whole.names.keys() - used - naming)
     # Rows that name their unit are clipped together, so a panel may repeat them in every wave.
     grouped = unit == "person" or (unit == "client" and config.client_column)
-    for compared in [contents, kept] if config.drop_columns and not grouped else [contents]:
-        check_files_differ(compared, whole.files(), private_files, stem)
+    compared = [(contents, set(whole.names))]
+    compared += [(kept, used | naming)] if config.drop_columns and not grouped else []
+    by_folder = set() if grouped else _folder_columns(config, whole)
+    for rows, seen in compared:
+        check_files_differ(rows, whole.files(), private_files, stem)
+        if hiding := by_folder & seen:
+            rows = rows - row_contents(whole, hiding)
+            check_files_differ(rows, whole.files(), private_files, stem)
 
     by_file = is_client_folder(path) and not (config.client_column or config.partition_keys())
     files = [stem(origin.path) for origin in whole.origins] if by_file else []
@@ -188,6 +195,14 @@ def read_rows(config: DataConfig, path: Path, *apart: Path, frame: Any = None) -
     return read_raw_table(files, config, [config.label_column or ""], unused=unused, frame=frame)
 
 
+def _folder_columns(config: DataConfig, table: RawTable) -> set[str]:
+    """The columns of `key=value` folders, which can make copies differ. A label or id cannot."""
+    folders = {part for origin in table.origins for part in origin.path.parent.parts if "=" in part}
+    keys = {column_key(unquote(folder.partition("=")[0])) for folder in folders}
+    own = config.label_column, config.person_column, config.id_column
+    return (keys & table.names.keys()) - {column_key(name) for name in own if name}
+
+
 def _published(
     config: DataConfig,
     key: str,
@@ -214,9 +229,11 @@ def _published(
                 f"data.{key}: {public.origins[k].path} is public, but is named for a client of "
                 "data.path, which then cannot be protected. Keep each client in one of the two"
             )
-    if public.names.keys() != private.names.keys():
-        common = public.names.keys() & private.names.keys()
-        ours, theirs = (row_contents(table, common) for table in (private, public))
+    common = public.names.keys() & private.names.keys()
+    by_folder = common & (_folder_columns(config, private) | _folder_columns(config, public))
+    compared = [common] if public.names.keys() != private.names.keys() else []
+    for keys in [*compared, common - by_folder] if by_folder else compared:
+        ours, theirs = (row_contents(table, keys) for table in (private, public))
         check_not_copied(ours, theirs, f"data.{key}", warn=False)
     return marks
 

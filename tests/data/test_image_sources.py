@@ -126,15 +126,15 @@ def test_class_folders(tmp_path):
         "train/red/a.PNG": Image.new("RGB", (9, 5), "red"),
         "train/grey/b.png": Image.fromarray(np.full((4, 4), 51 * 257, np.uint16)),
         "test/red/c.bmp": Image.new("RGB", (3, 3), "red"),
+        "test/grey/d.bmp": Image.new("L", (3, 3), 99),
     }
     for name, image in images.items():
         (tmp_path / name).parent.mkdir(parents=True)
         image.save(tmp_path / name)
-    (tmp_path / "test/grey").mkdir()
     data = read(name="images", path=tmp_path, image_size=4)
     assert (data.public.encoding["labels"], data.public.input_shape) == (["grey", "red"], (3, 4, 4))
     assert np.allclose(data.records.inputs.mean((2, 3)), [[0.2] * 3, [1, 0, 0]])
-    assert data.public.test[1].tolist() == [1]
+    assert data.public.test[1].tolist() == [0, 1]
     (tmp_path / "train/red/broken.jpg").write_text("no image")
     with pytest.raises(DataError, match=r"broken\.jpg"):
         read(name="images", path=tmp_path)

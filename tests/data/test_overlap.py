@@ -373,3 +373,49 @@ def test_class_folders_that_differ_only_in_case_are_refused(tmp_path):
         (tmp_path / name).mkdir(parents=True)
     with pytest.raises(DataError, match="only in letter case"):
         load(DataConfig(name="images", path=tmp_path), 0)
+
+
+def test_only_a_test_image_makes_the_class_of_a_single_image_public(tmp_path):
+    for k, name in enumerate(["train/a", "train/a", "train/rare", "test/a"]):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), k).save(f"{name}/{k}.png")
+    (tmp_path / "test/rare").mkdir()
+    config = DataConfig(name="images", path=tmp_path)
+    with pytest.raises(DataError, match="single image"):
+        load(config, 0)
+    Image.new("L", (1, 1), 9).save("test/rare/9.png")
+    load(config, 0)
+
+
+def save_snapshots(folder, *days):
+    for day, rows in enumerate(days):
+        rows.assign(dt=f"{folder}{day}").to_parquet(folder, partition_cols=["dt"], index=False)
+
+
+@pytest.mark.parametrize("data", [{}, {"drop_columns": "saved"}, {"client_column": "dt"}])
+def test_a_folders_key_hides_no_copy(data):
+    saved = ({"saved": day} if "drop_columns" in data else {} for day in range(3))
+    save_snapshots("f", *(ROWS[: 200 + 50 * k].assign(**more) for k, more in enumerate(saved)))
+    with pytest.raises(DataError, match="repeats the rows"):
+        load(DataConfig(**TABLE, path="f", **data), 0)
+
+
+def test_a_folders_key_hides_no_public_copy():
+    save_snapshots("f", ROWS)
+    save_snapshots("g", ROWS[:100])
+    with pytest.raises(DataError, match="also among the private rows"):
+        load(DataConfig(**TABLE, path="f", test_path="g", categorical_columns="dt"), 0)
+
+
+def test_panels_and_rows_that_are_equal_by_chance_may_lie_in_keyed_folders():
+    save_snapshots("f", *[ROWS.assign(who=ROWS.index % 4)] * 3)
+    data = TABLE | {"path": "f", "categorical_columns": "dt"}
+    load(DataConfig(**data, person_column="who"), 0, unit="person")
+    load(DataConfig(**data, client_column="who", client_names="0,1,2,3"), 0, unit="client")
+    rng = np.random.default_rng(0)
+    for values in 3, 30, 300, 3000:
+        days = (ROWS.assign(x=rng.integers(values, size=300)) for _ in range(8))
+        save_snapshots(f"g{values}", *days)
+        load(DataConfig(**data | {"path": f"g{values}"}), 0)
+    pd.concat([ROWS.assign(y=0), ROWS.assign(y=1)]).to_parquet("h", partition_cols="y", index=False)
+    load(DataConfig(**TABLE, path="h"), 0)
