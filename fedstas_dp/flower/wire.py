@@ -39,7 +39,7 @@ REFUSALS = {
     "partition": "it does not hold just its own share of the data",
     "model": "its settings do not allow this model, or it builds another",
     "unit": "it protects another unit, or needs a larger sites_per_person",
-    "trust": "it needs a stronger trust model, or more colluders",
+    "trust": "it needs another trust model, or more colluders",
     "cohort": "the cohort is too small for it",
     "peers": "it has not pinned the key of every other site",
     "replay": "it has answered this masked request before, or has restarted since",

@@ -9,8 +9,6 @@ from privacy.core.schema import Frozen
 PrivacyUnit = Literal["record", "person", "client"]
 Trust = Literal["local", "distributed", "central"]
 
-_STRENGTH = {"central": 0, "distributed": 1, "local": 2}
-
 
 class Scope(Frozen):
     """The privacy unit and the trust model. They are part of a ledger's terms.
@@ -42,8 +40,11 @@ class Scope(Frozen):
 
     def implies(self, other: "Scope") -> bool:
         """Whether a guarantee in this scope is also one in `other`."""
+        # Central noise holds against any number of members, and shares of noise hold against the
+        # server. So neither of those two models implies the other.
+        alike = self.trust == other.trust and self.colluders >= other.colluders
         return (
             self.unit == other.unit
             and self.sites_per_person >= other.sites_per_person
-            and (_STRENGTH[self.trust], self.colluders) >= (_STRENGTH[other.trust], other.colluders)
+            and (alike or self.trust == "local")
         )

@@ -81,8 +81,9 @@ class Observer(Frozen):
 
     def title(self, scope: Scope) -> str:
         """Who this observer is, in words."""
+        only = "only " * (scope.trust == "distributed")  # A member also knows its share of noise.
         return {
-            "outsider": "anyone who sees the models and the shareable files",
+            "outsider": f"anyone who sees {only}the models and the shareable files",
             "server": "the server",
             "server_and_colluders": f"the server and up to {scope.colluders} of a cohort's members",
             "everyone_else": "the server and every other client",

@@ -174,8 +174,9 @@ def test_too_few_sites_are_not_charged_for_a_sum_that_they_would_refuse(wires):
 @pytest.mark.parametrize(
     ("run", "own", "words"),
     [
-        (DISTRIBUTED, {"trust": "local"}, "stronger trust model"),
-        ({"trust": "central"}, DISTRIBUTED, "stronger trust model"),
+        (DISTRIBUTED, {"trust": "local"}, "another trust model"),
+        (DISTRIBUTED, {"trust": "central"}, "another trust model"),
+        ({"trust": "central"}, DISTRIBUTED, "another trust model"),
         (DISTRIBUTED, {"colluders": 2}, "more colluders"),
         (DISTRIBUTED, {"min_cohort": 4}, "cohort is too small"),
         ({}, {"unit": "client"}, "another unit"),
@@ -217,5 +218,13 @@ def test_a_site_that_opts_in_later_keeps_its_spend(wires):
     assert (before.promise.trust, after.promise.trust) == ("local", "distributed")
     assert after.spend > before.spend
     roomy[0]["unit"] = "client"
+    with pytest.raises(ConfigError, match="counts spend for"):
+        federation.restart(0)
+
+
+def test_spend_under_shares_of_noise_never_counts_as_central(wires):
+    federation = wires(DISTRIBUTED | {"rounds": 1})
+    federation.train()
+    federation.own = {0: {"trust": "central"}}
     with pytest.raises(ConfigError, match="counts spend for"):
         federation.restart(0)

@@ -143,9 +143,11 @@ def test_a_scope_is_part_of_the_terms(tmp_path):
 
 
 def test_a_total_takes_only_runs_whose_guarantee_is_as_strong():
-    rising = [CENTRAL, Scope(trust="distributed", colluders=1), DISTRIBUTED, Scope()]
+    rising = [Scope(trust="distributed", colluders=1), DISTRIBUTED, Scope()]
     for i, run in enumerate(rising):
-        assert [run.implies(total) for total in rising] == [j <= i for j in range(4)]
+        assert [run.implies(total) for total in rising] == [j <= i for j in range(3)]
+        assert run.implies(CENTRAL) == (run.trust == "local") and not CENTRAL.implies(run)
+    assert CENTRAL.implies(CENTRAL)
     for scope in CENTRAL, Scope(unit="person"):
         with pytest.raises(LedgerError, match="does not count"):
             Ledger(BUDGET, scope=scope, total=Ledger(BUDGET))
