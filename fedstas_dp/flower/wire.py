@@ -36,7 +36,7 @@ REFUSALS = {
     "simulation": "only one side has a noise_seed",
     "name": "it has another name",
     "encoding": "its features or labels are encoded differently",
-    "partition": "it does not hold just its own share of the data",
+    "partition": "it does not hold just its own share of the data, or has another client_column",
     "model": "its settings do not allow this model, or it builds another",
     "unit": "it protects another unit, or needs a larger sites_per_person",
     "trust": "it needs another trust model, or more colluders",

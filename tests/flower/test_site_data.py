@@ -216,7 +216,8 @@ def test_a_benchmark_at_the_server_makes_no_site_public():
     assert dealt.benchmark and dealt.client_list == "simulated"
 
 
-def test_a_site_with_a_changed_file_scores_no_row_that_it_trained_on(wires, tmp_path, monkeypatch):
+@pytest.mark.parametrize("changed", ["file", "seed"])
+def test_a_restarted_site_scores_no_row_that_it_trained_on(wires, tmp_path, monkeypatch, changed):
     held, path = [], tmp_path / "t.csv"
 
     def site(records, *rest, **options):
@@ -233,10 +234,13 @@ def test_a_site_with_a_changed_file_scores_no_row_that_it_trained_on(wires, tmp_
     federation = wires(settings | {"evaluation.holdout": 0.3}, names=("a",))
     with pytest.raises(KeyboardInterrupt):
         federation.train(on_round=stop)
-    path.write_text(path.read_text().replace("monday", "friday"))
+    if changed == "file":
+        path.write_text(path.read_text().replace("monday", "friday", 50))
+    else:
+        federation.own = {0: {"data.seed": 1}}
     federation.restart(0)
     federation.train(resume=True)
-    assert held[-1] < held[0]
+    assert set() < held[-1] < held[0]
 
 
 @pytest.mark.parametrize("unit", ["record", "client"])
@@ -263,3 +267,70 @@ def test_a_site_may_not_drop_the_column_that_divides_the_table(wires, tmp_path):
     own = {1: {"data.client_column": None, "data.client_names": [], "data.drop_columns": ["h"]}}
     with pytest.raises(RunError, match=r"'b' refused.*just its own share"):
         wires({"data": data}, own=own, names=("a", "b")).train()
+
+
+@pytest.mark.parametrize("dividing", ["h", None])
+def test_sites_may_not_divide_one_table_by_different_columns(wires, tmp_path, caplog, dividing):
+    (path := tmp_path / "t.csv").write_text("x,y,h,g\n1,0,a,b\n2,1,b,a\n")
+    data = {**SCHEMA, "path": path, "client_column": dividing}
+    own = {
+        site: {"data.client_column": column, "data.drop_columns": [other], "data.clients": None}
+        for site, (column, other) in enumerate(["hg", "gh"])
+    }
+    with pytest.raises(RunError, match=r"'b' refused.*another client_column"):
+        wires({"data": data}, own=own, names=("a", "b")).train()
+    assert f"'g' here and {dividing!r} at the server" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("roles", "unit"),
+    [
+        ({"id_column": "id", "drop_columns": "who"}, "record"),
+        ({"drop_columns": "id,who"}, "record"),
+        ({"person_column": "who", "drop_columns": "id"}, "record"),
+        ({"person_column": "who", "drop_columns": "id"}, "person"),
+        ({"drop_columns": "id,who"}, "client"),
+    ],
+    ids=str,
+)
+def test_a_row_that_moves_during_a_run_is_used_at_one_site(wires, tmp_path, caplog, roles, unit):
+    def write(moved):  # The moved rows are of a person whom "b" has, and of one it has not.
+        rows = [f"{k},{k % 2},{'ab'[k % 2]},{k},p{k % 20}\n" for k in range(40)]
+        rows[5:5] = [f"98,0,{moved},98,p1\n", f"99,0,{moved},99,p99\n"]
+        path.write_text("x,y,h,id,who\n" + "".join(rows))
+
+    def held():
+        site = federation.sites[1]._joined.site
+        return sorted(site._raw_inputs[:, 0].tolist()), site._sizes.tolist()
+
+    def move(metrics):
+        if metrics.round == 1:
+            before.append(held())
+            write("b")
+            federation.restart(1)
+
+    path, before = tmp_path / "t.csv", []
+    write("a")
+    settings = {"data": {**SCHEMA, "path": path, "client_column": "h", **roles}, "unit": unit}
+    settings |= {"sites_per_person": 2} if unit == "person" else {}
+    roomy = {site: {"budget.epsilon": 30.0} for site in range(2)}
+    federation = wires(settings, own=roomy, names=("a", "b"))
+    assert federation.checked(federation.train(on_round=move)) == [0, 0]
+    assert [held()] == before and "2 of 22 rows are new or changed" in caplog.text
+    federation.out = tmp_path / "next run"
+    federation.train()
+    assert len(held()[0]) == 22
+
+
+def test_a_site_may_correct_its_file_until_its_first_release(wires, tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y,h\n1,0,aa\n2,1,b\n")
+    data = {**SCHEMA, "path": path, "client_column": "h"}
+    federation = wires({"data": data}, own={1: {"unit": "client"}}, names=("a", "b"))
+    with pytest.raises(RunError, match="Nothing is spent"):
+        federation.train()
+    path.write_text("x,y,h\n1,0,a\n2,1,b\n")
+    federation.own = {}
+    for site in range(2):
+        federation.restart(site)
+    federation.train(resume=True)
+    assert len(federation.sites[0]._joined.site._raw_inputs) == 1

@@ -1,11 +1,13 @@
 """A site's ledgers: one for each run, and a total that every release of every run must pass."""
 
-from dataclasses import replace
+import logging
 from pathlib import Path
 
 import numpy as np
 
-from fedstas_dp.data.records import Records
+from fedstas_dp.data.arrays import row_hashes
+from fedstas_dp.data.identity import mix, numbered
+from fedstas_dp.data.records import Records, offsets_of
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
 from fedstas_dp.flower.keys import site_name
@@ -18,6 +20,7 @@ from privacy.core.schema import MOST_SHARES
 
 TOTAL, RUNS = "total.jsonl", "runs"
 SIMULATED = "released with repeatable noise"
+log = logging.getLogger(__name__)
 
 
 def total_ledger(folder: Path, budget: Budget, scope: Scope, repeatable_noise: bool) -> Ledger:
@@ -98,17 +101,40 @@ def run_ledger(folder: Path, terms: RunTerms, total: Ledger) -> Ledger:
     )
 
 
-def run_holdout(folder: Path, terms: RunTerms, records: Records) -> Records:
-    """Hold out only rows that were held out when the site first joined this run.
+def has_released(folder: Path, terms: RunTerms) -> bool:
+    """Whether the site has been charged for anything in this run."""
+    path = folder / RUNS / f"{terms.run}.jsonl"
+    return path.exists() and Ledger.open(path).charges > 0
 
-    The site's file may have changed since, and any other row may have been trained on.
+
+def run_rows(folder: Path, terms: RunTerms, records: Records) -> Records:
+    """Only the rows that the site held at its first release in this run, each in the same part.
+
+    Its file may have changed since. Another site may then have paid for a row that is new here,
+    and a row that is newly held out may have been trained on. Several rows can share an identity,
+    such as their person's, so a row is known by its content too.
     """
-    if records.held_out is None or records.identities is None:
+    if records.identities is None:  # A public benchmark: see `pin_share`.
         return records
-    if not (path := folder / RUNS / f"{terms.run}.holdout").exists():
-        write_whole(path, records.identities[records.held_out].astype("<u8").tobytes(), 0o600)
-    first = np.isin(records.identities, np.fromfile(path, "<u8"))
-    return replace(records, held_out=records.held_out & first)
+    keys = records.identities
+    held = np.zeros(len(keys), bool) if records.held_out is None else records.held_out
+    for part in (row_hashes(records.inputs.numpy()), row_hashes(records.targets.numpy()), held):
+        keys = mix(keys, part)
+    keys, path = numbered(keys, keys), folder / RUNS / f"{terms.run}.rows"
+    if not (path.exists() and has_released(folder, terms)):
+        write_whole(path, keys.astype("<u8").tobytes(), 0o600)
+        sync_folder(path.parent)
+    if (known := np.isin(keys, np.fromfile(path, "<u8"))).all():
+        return records
+    log.warning(
+        "%d of %d rows are new or changed since this site's first release in run %s, and are left "
+        "out of that run. To use them, restore the data and its settings, or start a new run",
+        *((~known).sum(), len(known), terms.run),
+    )
+    rows = np.flatnonzero(known)
+    persons = None if records.persons is None else np.unique(np.searchsorted(rows, records.persons))
+    pair = records.inputs[rows], records.targets[rows]
+    return Records(*pair, offsets_of([len(rows)]), persons, records.identities[rows], held[rows])
 
 
 def run_terms(ledger: Ledger) -> RunTerms:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from fedstas_dp.config.features import is_encoder
 from fedstas_dp.config.schema import Config
+from fedstas_dp.data.table_file import column_key
 from fedstas_dp.flower.wire import MAX_STEPS, ExpectedReleases, Refusal, RunTerms
 from fedstas_dp.protocol.input_statistics import INPUT_STATISTICS
 from fedstas_dp.protocol.requests import ClientUpdateRequest, SumRequest
@@ -45,6 +46,16 @@ def check_run(
         if planned.channel not in (SKETCH, UPDATE, EVALUATION_RANGE, EVALUATION, *statistics):
             raise Refusal("release", f"The server asks for {planned.channel!r}")
         _check_steps(planned.mechanism.steps)
+
+
+def check_division(own: Config, dividing: str | None) -> None:
+    """Refuse to divide a table otherwise than by the run's column, since shares could overlap."""
+    key, column = column_key(dividing) if dividing else None, own.data.client_column
+    if column and column_key(column) != key:
+        detail = f"data.client_column is {column!r} here and {dividing!r} at the server"
+        raise Refusal("partition", f"{detail}. Name the same column in both")
+    if not column and key in map(column_key, own.data.drop_columns):
+        raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
 
 
 def check_request(own: Config, scope: Scope, request: SumRequest) -> None:

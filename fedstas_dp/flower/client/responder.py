@@ -14,20 +14,20 @@ from fedstas_dp.client.task import Task
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.encoding import Encoding
 from fedstas_dp.data.holdout import held_out
-from fedstas_dp.data.table_file import column_key
 from fedstas_dp.errors import ConfigError, ModelError
 from fedstas_dp.flower.client.accounts import (
     RUNS,
     affords,
-    run_holdout,
+    has_released,
     run_ledger,
+    run_rows,
     total_filter,
     total_ledger,
 )
 from fedstas_dp.flower.client.alignment import aligned
 from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
-from fedstas_dp.flower.client.policy import check_request, check_run, own_scope
+from fedstas_dp.flower.client.policy import check_division, check_request, check_run, own_scope
 from fedstas_dp.flower.client.results import accept_results
 from fedstas_dp.flower.client.settings import check_settings, files_taken, own_data
 from fedstas_dp.flower.keys import site_name
@@ -155,9 +155,9 @@ class Responder:
             raise Refusal("partition", "Use the server's data, seed and settings for the partition")
         if others := self._whole_folder.intersection(map(str.casefold, invitation.sites)):
             raise Refusal("partition", f"data.path holds a file for the site {min(others)!r} too")
-        dividing, dropped = invitation.client_column, map(column_key, own.data.drop_columns)
-        if dividing and not own.data.client_column and column_key(dividing) in dropped:
-            raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
+        # A stored run that names no column cannot be given one, and `run_rows` has fixed its rows.
+        if invitation.client_column or not has_released(self._folder, terms):
+            check_division(own, invitation.client_column)
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
         needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]
@@ -175,13 +175,12 @@ class Responder:
                 raise Refusal("model", "The encoder's revision has changed since the site started")
             if terms.model_digest not in map(task.fingerprint, (2, 1)):
                 raise Refusal("model", "The same settings build other layers or frozen weights")
-            records = held_out(records, terms.holdout, self._config.data.seed)
-            records = task.prepare(records, refuse=False)
             if self._share:  # Not sooner, so that a site that was refused can correct its seed.
                 pin_share(self._folder, self._records)
             ledger = run_ledger(self._folder, terms, self.total)
+            records = held_out(records, terms.holdout, self._config.data.seed)
             site = Site(
-                run_holdout(self._folder, terms, records),
+                task.prepare(run_rows(self._folder, terms, records), refuse=False),
                 task,
                 ledger,
                 statistics=self._statistics,
