@@ -30,7 +30,7 @@ def make_report(
     job: Job,
     server: Server,
     notes: Sequence[str],
-    real_masks: bool,
+    federated: bool,
     interrupted: bool,
     performance: Performance | None,
 ) -> Report:
@@ -47,9 +47,9 @@ def make_report(
         date=datetime.date.today(),
         guarantee=None if reason else budget,
         no_guarantee_because=reason,
-        promise=Promise.of(scope, public.benchmark),
+        promise=Promise.of(scope, public.benchmark, federated),
         observers=tuple(held),
-        masks=("real" if real_masks else "simulated") if scope.trust == "distributed" else None,
+        masks=("real" if federated else "simulated") if scope.trust == "distributed" else None,
         not_protected=(
             *not_protected(config, plan),
             *public.unprotected,

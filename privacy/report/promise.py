@@ -35,11 +35,16 @@ _OBSERVERS = {
     "distributed": "the server together with up to {} of each cohort's members",
     "central": "anyone who sees the models and the shareable files, but not the server",
 }
+OTHER_RUNS = "other runs on the same records, tuning included: they add up"
+_TAKING_PART = "whether each site takes part, which one faulty row can decide"
+_FAULTY_DATA = "data with a faulty row: its site does not start, and everyone can see that"
+_SHARED_RECORD = "a record that is at several sites, at once or in turn: their spends add up"
 
 
 class Promise(Scope):
     """What an epsilon in this report means."""
 
+    federated: bool = Field(default=False, description="whether each site read its own data")
     neighbours: str
     observer: str
     public: Many[str] = (
@@ -51,26 +56,36 @@ class Promise(Scope):
     )
     outside: Many[str] = (
         "timing",
-        "other runs on the same records, tuning included: they add up",
+        OTHER_RUNS,
         "floating-point effects: the proof assumes real arithmetic",
     )
 
     @property
     def assumes(self) -> str:
-        """The clause that a person's guarantee needs, or nothing for another unit."""
+        """The clause on where a unit is held, if the guarantee needs one."""
+        if self.unit == "record" and self.federated:
+            return ", if no record is at more than one site"
         most = f"{self.sites_per_person} client{'s' * (self.sites_per_person > 1)}"
         return f", if nobody has rows at more than {most}" * (self.unit == "person")
 
     @classmethod
-    def of(cls, scope: Scope, benchmark: bool = False) -> "Promise":
-        """The promise for this scope. Only a public benchmark counts from after its partition."""
+    def of(cls, scope: Scope, benchmark: bool = False, federated: bool = False) -> "Promise":
+        """The promise for this scope. Only a public benchmark counts from after its partition.
+
+        A `scope` that is itself a federation's promise gives a federation's promise.
+        """
         when = "after the public benchmark was dealt to clients" if benchmark else "as it was given"
-        return cls(
+        promise = cls(
             **{key: getattr(scope, key) for key in Scope.model_fields},
             neighbours=f"data sets that differ by adding or removing {UNITS[scope.unit]}, "
             f"in the data {when}",
             observer=_OBSERVERS[scope.trust].format(scope.colluders),
         )
+        if not (federated or (isinstance(scope, Promise) and scope.federated)):
+            return promise
+        outside = (*promise.outside, _FAULTY_DATA, *[_SHARED_RECORD] * (scope.unit == "record"))
+        public = (*promise.public, _TAKING_PART)
+        return promise.model_copy(update={"federated": True, "public": public, "outside": outside})
 
 
 class Observer(Frozen):

@@ -12,10 +12,12 @@ from fedstas_dp.client.site import Site
 from fedstas_dp.data.load import load
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.flower import keys
-from fedstas_dp.flower.client.report import site_report
+from fedstas_dp.flower.client.report import compare, site_report
 from fedstas_dp.flower.client.responder import Responder
 from fedstas_dp.flower.client.settings import own_data, site_settings
 from fedstas_dp.flower.public import server_data
+from privacy import Scope, audit
+from privacy.report import Promise
 
 SCHEMA = {
     "name": "table",
@@ -334,3 +336,35 @@ def test_a_site_may_correct_its_file_until_its_first_release(wires, tmp_path):
         federation.restart(site)
     federation.train(resume=True)
     assert len(federation.sites[0]._joined.site._raw_inputs) == 1
+
+
+def test_reports_say_what_a_federation_assumes_and_shows(wires, tmp_path, capsys):
+    federation = wires({"rounds": 1})
+    del federation.connections[2]  # As if a faulty row had kept it from starting.
+    report, site = federation.train().report, federation.folders[0]
+    main(["federation", "report", str(site)])
+    shown, verdict = capsys.readouterr().out, audit(federation.out)
+    assert verdict.holds and "faulty row" in shown
+    for text in (str(report), str(verdict), shown, (federation.out / "report.html").read_text()):
+        assert "if no record is at more than one site" in " ".join(text.split())
+    for promise in (report.promise, site_report(site).promise):
+        assert "takes part, which one faulty row can decide" in promise.public[-1]
+
+    def stating(promise):
+        return report.model_copy(update={"promise": promise})
+
+    simulated = Promise.of(Scope(), benchmark=True)
+    assert not simulated.assumes and compare(site_report(site), stating(simulated)).faults
+    assert not audit(stating(report.promise.model_copy(update={"public": simulated.public}))).holds
+
+
+@pytest.mark.parametrize("key", ["public_fraction", "validation_fraction"])
+def test_a_sites_report_lists_every_row_that_it_ever_took_as_public(folder, capsys, key):
+    keys.make_site(site := folder / ".site", "north")
+    for split in ({key: 0.3}, {key: 0.3, "seed": 7}, {}):
+        data = {**SCHEMA, "path": folder / "c.csv", **split}
+        Responder(load_config({"data": data, "budget.epsilon": 1.0}), site)
+    main(["federation", "report", str(site)])
+    shown = capsys.readouterr().out
+    assert shown.count(f"data.{key}: each row was taken as public with probability 0.3") == 1
+    assert "data.seed = 0" in shown and "data.seed = 7" in shown

@@ -1,12 +1,15 @@
 """A site's ledgers: one for each run, and a total that every release of every run must pass."""
 
+import json
 import logging
 from pathlib import Path
 
 import numpy as np
 
+from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.arrays import row_hashes
 from fedstas_dp.data.identity import mix, numbered
+from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.records import Records, offsets_of
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
@@ -18,7 +21,7 @@ from privacy.core.costs import FIXED_ONE, Cost, PureCost, fixed_cost
 from privacy.core.journal import sync_folder
 from privacy.core.schema import MOST_SHARES
 
-TOTAL, RUNS = "total.jsonl", "runs"
+TOTAL, RUNS, UNPROTECTED = "total.jsonl", "runs", "unprotected.json"
 SIMULATED = "released with repeatable noise"
 log = logging.getLogger(__name__)
 
@@ -135,6 +138,21 @@ def run_rows(folder: Path, terms: RunTerms, records: Records) -> Records:
     persons = None if records.persons is None else np.unique(np.searchsorted(rows, records.persons))
     pair = records.inputs[rows], records.targets[rows]
     return Records(*pair, offsets_of([len(rows)]), persons, records.identities[rows], held[rows])
+
+
+def unprotected(folder: Path) -> list[str]:
+    """All that the site's settings have ever taken as public, in the words of a report."""
+    path = folder / UNPROTECTED
+    return json.loads(path.read_bytes()) if path.exists() else []
+
+
+def note_unprotected(folder: Path, config: DataConfig, public: PublicData) -> None:
+    """Add to `unprotected`. A later start with other settings does not protect those rows again."""
+    notes = [*unprotected(folder), *public.unprotected]
+    if config.public_fraction or config.validation_fraction:
+        notes.append(f"The rows that data.seed = {config.seed or 0} takes as public.")
+    write_whole(folder / UNPROTECTED, json.dumps([*dict.fromkeys(notes)]).encode(), 0o600)
+    sync_folder(folder)
 
 
 def run_terms(ledger: Ledger) -> RunTerms:

@@ -8,17 +8,13 @@ from pydantic import Field
 
 from fedstas_dp.config.base import Settings
 from fedstas_dp.errors import RunError
-from fedstas_dp.flower.client.accounts import RUNS, SIMULATED, TOTAL, run_terms
+from fedstas_dp.flower.client.accounts import RUNS, SIMULATED, TOTAL, run_terms, unprotected
 from fedstas_dp.flower.keys import site_name
 from fedstas_dp.flower.wire import RUN_KEY, RunTerms
 from privacy import Budget, Charge, Gate, Ledger, Report, Scope
-from privacy.report import Promise
+from privacy.report.promise import OTHER_RUNS, Promise
 
-_OUTSIDE = (
-    "timing",
-    "any use of these records that is not charged to this site's folder",
-    "floating-point effects: the proof assumes real arithmetic",
-)
+_UNCHARGED = "any use of these records that is not charged to this site's folder"
 _ELSEWHERE = "what other sites release about the same person, under their own budgets: it adds up"
 
 
@@ -63,7 +59,7 @@ def site_report(folder: Path) -> SiteReport:
     return SiteReport(
         site=name,
         guarantee=None if total.terms.records == SIMULATED else total.terms.budget,
-        promise=_promise(total.terms.scope),
+        promise=_promise(total.terms.scope, unprotected(folder)),
         budget=total.terms.budget,
         gate=total.gate,
         spend=total.spend(),
@@ -71,20 +67,22 @@ def site_report(folder: Path) -> SiteReport:
     )
 
 
-def _promise(scope: Scope) -> Promise:
+def _promise(scope: Scope, given_up: list[str]) -> Promise:
     """A site knows no other site's budget, so it speaks only for the rows that it holds."""
+    promise = Promise.of(scope, federated=True)
+    outside = [_UNCHARGED if each == OTHER_RUNS else each for each in promise.outside]
     own = {
-        "neighbours": f"data sets that differ by adding or removing {protected(scope)}",
+        "neighbours": f"data sets that differ by adding or removing {protected(promise)}",
         "sites_per_person": 1,
-        "outside": _OUTSIDE + (_ELSEWHERE,) * (scope.unit == "person"),
+        "outside": (*outside, *given_up, *[_ELSEWHERE] * (scope.unit == "person")),
     }
-    return Promise.of(scope).model_copy(update=own)
+    return promise.model_copy(update=own)
 
 
-def protected(scope: Scope) -> str:
+def protected(promise: Promise) -> str:
     """What a site's own guarantee covers."""
     rows = {"record": "one record", "person": "one person's rows", "client": "all the rows"}
-    return f"{rows[scope.unit]} at this site"
+    return f"{rows[promise.unit]} at this site{promise.assumes * (promise.unit == 'record')}"
 
 
 class Comparison(Settings):
@@ -111,6 +109,7 @@ def compare(site: SiteReport, report: Report) -> Comparison:
             Scope(**report.promise.model_dump(include={*Scope.model_fields})),
             terms.scope,
         ),
+        "kind of run": (report.promise.federated or bool(report.migrated_from), True),
         "gate": (report.gate, run.gate or report.gate),
     }
     faults = [f"the report states another {what}" for what, (a, b) in stated.items() if a != b]

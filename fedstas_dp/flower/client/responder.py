@@ -19,6 +19,7 @@ from fedstas_dp.flower.client.accounts import (
     RUNS,
     affords,
     has_released,
+    note_unprotected,
     run_ledger,
     run_rows,
     total_filter,
@@ -94,6 +95,7 @@ class Responder:
         self._encoder = task.encoder
         budget = Budget(epsilon=config.budget.epsilon, delta=config.budget.delta)
         self.total = total_ledger(folder, budget, own_scope(config), config.noise_seed is not None)
+        note_unprotected(folder, config.data, self._public)
         self._joined: _Joined | None = None
         self._broadcasts = BroadcastReader()
 
