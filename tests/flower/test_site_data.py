@@ -271,17 +271,16 @@ def test_a_site_may_not_drop_the_column_that_divides_the_table(wires, tmp_path):
         wires({"data": data}, own=own, names=("a", "b")).train()
 
 
-@pytest.mark.parametrize("dividing", ["h", None])
-def test_sites_may_not_divide_one_table_by_different_columns(wires, tmp_path, caplog, dividing):
+def test_sites_may_not_divide_one_table_by_different_columns(wires, tmp_path, caplog):
     (path := tmp_path / "t.csv").write_text("x,y,h,g\n1,0,a,b\n2,1,b,a\n")
-    data = {**SCHEMA, "path": path, "client_column": dividing}
+    data = {**SCHEMA, "path": path, "client_column": "h"}
     own = {
         site: {"data.client_column": column, "data.drop_columns": [other], "data.clients": None}
         for site, (column, other) in enumerate(["hg", "gh"])
     }
     with pytest.raises(RunError, match=r"'b' refused.*another client_column"):
         wires({"data": data}, own=own, names=("a", "b")).train()
-    assert f"'g' here and {dividing!r} at the server" in caplog.text
+    assert "'g' here and 'h' at the server" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -104,13 +104,7 @@ def run_ledger(folder: Path, terms: RunTerms, total: Ledger) -> Ledger:
     )
 
 
-def has_released(folder: Path, terms: RunTerms) -> bool:
-    """Whether the site has been charged for anything in this run."""
-    path = folder / RUNS / f"{terms.run}.jsonl"
-    return path.exists() and Ledger.open(path).charges > 0
-
-
-def run_rows(folder: Path, terms: RunTerms, records: Records) -> Records:
+def run_rows(folder: Path, terms: RunTerms, ledger: Ledger, records: Records) -> Records:
     """Only the rows that the site held at its first release in this run, each in the same part.
 
     Its file may have changed since. Another site may then have paid for a row that is new here,
@@ -124,7 +118,7 @@ def run_rows(folder: Path, terms: RunTerms, records: Records) -> Records:
     for part in (row_hashes(records.inputs.numpy()), row_hashes(records.targets.numpy()), held):
         keys = mix(keys, part)
     keys, path = numbered(keys, keys), folder / RUNS / f"{terms.run}.rows"
-    if not (path.exists() and has_released(folder, terms)):
+    if not (path.exists() and ledger.charges):
         write_whole(path, keys.astype("<u8").tobytes(), 0o600)
         sync_folder(path.parent)
     if (known := np.isin(keys, np.fromfile(path, "<u8"))).all():

@@ -51,10 +51,10 @@ def check_run(
 def check_division(own: Config, dividing: str | None) -> None:
     """Refuse to divide a table otherwise than by the run's column, since shares could overlap."""
     key, column = column_key(dividing) if dividing else None, own.data.client_column
-    if column and column_key(column) != key:
+    if key and column and column_key(column) != key:
         detail = f"data.client_column is {column!r} here and {dividing!r} at the server"
         raise Refusal("partition", f"{detail}. Name the same column in both")
-    if key and not column and key in map(column_key, own.data.drop_columns):
+    if not column and key in map(column_key, own.data.drop_columns):
         raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
 
 

@@ -18,7 +18,6 @@ from fedstas_dp.errors import ConfigError, ModelError
 from fedstas_dp.flower.client.accounts import (
     RUNS,
     affords,
-    has_released,
     note_unprotected,
     run_ledger,
     run_rows,
@@ -157,9 +156,7 @@ class Responder:
             raise Refusal("partition", "Use the server's data, seed and settings for the partition")
         if others := self._whole_folder.intersection(map(str.casefold, invitation.sites)):
             raise Refusal("partition", f"data.path holds a file for the site {min(others)!r} too")
-        # A stored run that names no column cannot be given one, and `run_rows` has fixed its rows.
-        if invitation.client_column or not has_released(self._folder, terms):
-            check_division(own, invitation.client_column)
+        check_division(own, invitation.client_column)
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
         needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]
@@ -182,7 +179,7 @@ class Responder:
             ledger = run_ledger(self._folder, terms, self.total)
             records = held_out(records, terms.holdout, self._config.data.seed)
             site = Site(
-                task.prepare(run_rows(self._folder, terms, records), refuse=False),
+                task.prepare(run_rows(self._folder, terms, ledger, records), refuse=False),
                 task,
                 ledger,
                 statistics=self._statistics,
