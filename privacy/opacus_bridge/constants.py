@@ -130,7 +130,10 @@ class Constants:
             if leaves and not others:
                 return layout
             weights = any(isinstance(each, nn.Parameter) for each in others)
-        if (opened and self.trained and not weights) or (_PUBLIC and _in_public_module()):
+        if opened and self.trained and not weights:
+            return layout
+        # A public module's weights may meet the batch as copies, as under autocast.
+        if _PUBLIC and any(layer in _PUBLIC for layer in running_layers()):
             return layout
         key = (
             use,
@@ -199,10 +202,10 @@ def weights_in(tensor: Tensor) -> list[Tensor]:
     return [whole] if isinstance(whole, nn.Parameter) or whole.requires_grad else []
 
 
-def _in_public_module() -> bool:
-    """Its weights may meet the batch as copies, as under autocast."""
+def running_layers() -> list[nn.Module]:
+    """The modules whose calls are under way."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(f.f_locals["self"] in _PUBLIC for f in frames if f.f_code is _CALL)
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is _CALL]
 
 
 def _extent(tensor: Tensor) -> range:

@@ -144,6 +144,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         opens = bool(outside or tags & _OPENING) or not isinstance(first, Tensor)
         for each in private:
             each._trace.note_read(_read_by(name), opens=opens and not from_model)
+            if opens:
+                each._note_choice()
     mixed = [layout for *_, layout in seen if isinstance(layout, Mixed)]
     constants = [(key, each) for key, each in values if not isinstance(each, Traced)]
     mixed += [
@@ -181,7 +183,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layout = Mixed(NARROW_MEAN) if layout == Reduced("mean") else layout
     trace.counted_at, trace.used = None, trace.used or name != "_to_copy"
     gradients = [key for key, each in inputs if each._is_gradient]
-    if gradients and not is_linear(name, gradients, len(inputs)):
+    addends = sum(key != "alpha" for key, _ in given) * (name in ("add", "sub", "rsub"))
+    if gradients and not is_linear(name, gradients, len(inputs) + addends):
         layout = foreign_among(layout) or Mixed(f"`{name}` is not linear in the gradient")
     for each in written:
         if isinstance(layout, Mixed) and isinstance(getattr(each, "_layout", None), Rows):

@@ -81,6 +81,11 @@ def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
 
 def check_one_batch(model: nn.Module, trace: Trace) -> None:
     """Opacus adds up row i of all the calls that await a backward pass, whatever their batch."""
+    if any(hasattr(p, "_current_grad_sample") for p in model.parameters()):
+        raise UnaccountableLoop(
+            "another backward pass has run since this batch's forward pass, and Opacus would clip "
+            "its rows together with these. Take other gradients after the step, or on a copy"
+        )
     stored = [
         getattr(each, "activations", ()) for each in model.modules() if has_trainable_params(each)
     ]

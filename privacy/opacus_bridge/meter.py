@@ -12,6 +12,7 @@ from opacus.accountants import IAccountant
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping, DPPerLayerOptimizer
 from opacus.optimizers.optimizer import _check_processed_flag, _mark_as_processed
 from opacus.schedulers import _GradClipScheduler, _NoiseScheduler
+from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.calibration import affordable_rounds
 from privacy.core.budget import Budget
@@ -32,6 +33,7 @@ _BY_HAND = (
     "max_grad_norm was changed by hand, and may follow the records' raw norms. If it follows only "
     "the step or public data, use declare_public(value)"
 )
+_SUMMING = WeakIdKeyDictionary()  # For each parameter, the batches of the meter that last summed.
 _MOST_PLANNED = 10**7  # A longer plan is priced by Renyi divergence, and so gains nothing.
 
 
@@ -124,6 +126,12 @@ class Meter:
         self._snapshot = None
         if all(p.summed_grad is None for p in optimizer.params):
             self._summed.clear()
+        elif any(_SUMMING.get(p, self._summed) is not self._summed for p in optimizer.params):
+            raise UnaccountableLoop(
+                "another optimizer has left part of its sum in this model. Finish each pass of "
+                "BatchMemoryManager before another client's turn, and call zero_grad"
+            )
+        _SUMMING.update(dict.fromkeys(optimizer.params, self._summed))
         edited = not clipping.samples_unchanged(optimizer)
         clipping.untrace_samples(optimizer)
         clipped = clipping.clipped_by(optimizer)
@@ -162,7 +170,8 @@ class Meter:
     def charge(self, optimizer: DPOptimizer) -> None:
         """Pay for the open sum, which is about to get its noise."""
         _check_optimizer(optimizer)
-        summed, self._summed = self._summed, []
+        summed = self._summed.copy()
+        self._summed.clear()
         pieces = Counter(batch.draw for batch, _ in summed)
         if not summed or any(pieces[batch.draw] != batch.pieces for batch, _ in summed):
             raise UnaccountableLoop(

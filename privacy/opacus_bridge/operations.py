@@ -287,6 +287,9 @@ def _axis_after(call: Call, key: str, ndim: int, axis: int) -> int | None:
         dims = _dims(args, ndim)
         if name == "slice" and call.out.shape == args["self"].shape:
             return axis
+        others = [args[each] for each in ("self", "src") if torch.is_tensor(args.get(each))]
+        if key == "index" and any(t.shape[axis] != args[key].shape[axis] for t in others):
+            return None  # A record's place would decide which row of a longer table it gets.
         dropped = sum(dim < axis for dim in dims) if call.out.ndim < ndim else 0
         return None if axis in dims else axis - dropped
     if name == "index_put":  # Only `rows[mask] = number`.

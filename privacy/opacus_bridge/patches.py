@@ -47,7 +47,7 @@ from privacy.opacus_bridge import (
     saving,
     tracing,
 )
-from privacy.opacus_bridge.constants import is_declared
+from privacy.opacus_bridge.constants import is_declared, running_layers
 from privacy.opacus_bridge.following import FOLLOWED, followed_in
 from privacy.opacus_bridge.losses import batch_axis
 from privacy.opacus_bridge.operations import Drawn, Rows
@@ -143,7 +143,9 @@ def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
 
 def _assign(layer: torch.nn.Module, original: "partial[None]") -> None:
     if layer in FOLLOWED and (name := original.args[1]) != "max_batch_len":
-        saving.note_assignment(layer, name, in_batch=random_rows.is_open())
+        # The mode ends with the batch's iterator, which `next(iter(loader))` drops at once.
+        running = FOLLOWED[layer].meter.sampler.current is not None and bool(running_layers())
+        saving.note_assignment(layer, name, in_batch=random_rows.is_open() or running)
     original()
 
 

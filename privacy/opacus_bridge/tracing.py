@@ -62,7 +62,7 @@ class Trace:
     constants: Constants
     telling: bool = False  # Whether a number that equals its size is unlikely to be a constant.
     opened: bool = False  # Whether the loop may hold untraced values of this batch's inputs.
-    branched: bool = False  # Whether the loop has taken a truth value from it.
+    branched: bool = False  # Whether the loop has read a value that could pick a loss.
     totals: list[Tensor] = field(default_factory=list)  # Its sums and means that could be losses.
     escape: Mixed | None = None
     counted: bool = False  # Whether the loop has asked for the batch's size.
@@ -171,8 +171,14 @@ class Traced(Tensor):
         if escapes and not isinstance(self._layout, Drawn):
             self._trace.note_results([self])
             self._trace.note_read(opens=not self._from_model)
+            self._note_choice()
         with torch._C._DisableTorchDispatch():
             return self.detach()
+
+    def _note_choice(self) -> None:
+        """Its value has been read. A truth value or a place among totals can pick a loss."""
+        whole = not self.is_floating_point() and isinstance(self._layout, Mixed)
+        self._trace.branched |= whole and super().numel() == 1
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -186,10 +192,6 @@ class Traced(Tensor):
             self._plain()
             return gradient if gradient.is_sparse else traced(gradient, self._trace, READ)
         return super().__getattribute__(name)
-
-    def __bool__(self) -> bool:
-        self._trace.branched |= not isinstance(self._layout, Drawn)
-        return bool(self._plain())
 
     def __len__(self) -> int:
         self._note_count()
@@ -211,7 +213,7 @@ def _reading(name: str) -> Any:
 
 
 # These reach the values with no dispatch, as in `torch.tensor([a, b])`, or fail for a subclass.
-for _name in "float", "int", "index", "complex", "reduce_ex", "format", "repr", "dlpack":
+for _name in "float", "int", "index", "bool", "complex", "reduce_ex", "format", "repr", "dlpack":
     setattr(Traced, f"__{_name}__", _reading(f"__{_name}__"))
 for _name in "numpy", "tolist":
     setattr(Traced, _name, _reading(_name))

@@ -549,3 +549,46 @@ def test_a_weight_that_is_expanded_to_the_batch_may_not_carry_its_size():
     loop.criterion = weighted
     with pytest.raises(UnaccountableLoop, match="size"):
         loop.train(steps=30)
+
+
+@pytest.mark.parametrize("how", [torch.autograd.backward, torch.autograd.grad])
+def test_another_backward_pass_does_not_join_the_private_rows(how):
+    loop = Loop()
+
+    def criterion(out, y):
+        private = F.cross_entropy(out, y)
+        public = F.cross_entropy(loop.model(-X[:5].clone()), Y[:5].clone())
+        how(public, inputs=list(loop.net.parameters()))
+        return private
+
+    loop.criterion = criterion
+    loop.refuses("another backward pass", charges=0)
+
+
+def test_no_size_is_saved_though_the_batchs_iterator_is_gone():
+    loop = Loop(nn.Sequential(Sized(4, 2).requires_grad_(False), nn.Linear(2, 2)))
+    loop.model(next(iter(loop.loader))[0])
+    assert copy.deepcopy(loop.net)[0].rows is None
+
+
+def test_a_step_does_not_release_the_sum_that_another_optimizer_left_open():
+    first = Loop(alone=True)
+    _, optimizer, loader = PrivacyEngine().make_private(
+        module=first.model,
+        optimizer=torch.optim.SGD(first.net.parameters(), lr=0.1),
+        data_loader=DataLoader(TensorDataset(-X, Y.clone()), batch_size=RECORDS),
+        noise_multiplier=5.0,
+        max_grad_norm=1.0,
+    )
+    ledger = attach_budget(optimizer, loader, Ledger(BUDGET))
+
+    def step(optimizer, loader):
+        x, y = next(iter(loader))
+        F.cross_entropy(first.model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(first.optimizer, first.loader)
+    with pytest.raises(UnaccountableLoop, match="part of its sum"):
+        step(optimizer, loader)
+    assert ledger.charges == 0

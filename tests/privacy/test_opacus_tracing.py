@@ -1,6 +1,7 @@
 """The bridge admits models and losses that keep records apart, and refuses the others."""
 
 import copy
+import functools
 import io
 import math
 from collections import UserDict
@@ -231,6 +232,9 @@ MIXING_LOSSES = {
     "printed": lambda o, y: str(y).count("1") * each(o, y).mean(),
     "written": lambda o, y: torch.zeros(1).add_(y.sum())[0] * each(o, y).mean(),
     "written to a view": lambda o, y: (y[:].copy_(y.flip(0)), F.cross_entropy(o, y))[1],
+    "longer table": lambda o, y: (
+        each(o, y) * torch.ones(99, 2).cumsum(0).gather(1, y[:, None])[:, 0]
+    ).mean(),
     "root": lambda o, y: F.mse_loss(o[:, 0], y.float()).sqrt(),
     "product": lambda o, y: each(o, y).mean() * o.mean(),
     "broadcast": lambda o, y: F.mse_loss(o[:, :1], y.float()),
@@ -574,8 +578,8 @@ def with_backward_code(where):
     def loss(out, y):
         if where == "node":
             out.grad_fn.register_prehook(lambda given: (clipped(given[0]), *given[1:]))
-        elif where == "tensor":
-            out.register_hook(clipped)
+        elif where in ("tensor", "addend"):
+            out.register_hook(clipped if where == "tensor" else lambda gradient: gradient + 1)
         elif where == "saved tensor":
             with torch.autograd.graph.saved_tensors_hooks(quantised, lambda each: each):
                 return out.square().mean()
@@ -586,7 +590,7 @@ def with_backward_code(where):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "where", ["legacy hook", "layer outside the model", "node", "tensor", "saved tensor"]
+    "where", ["legacy hook", "layer outside the model", "node", "tensor", "addend", "saved tensor"]
 )
 def test_backward_code_that_mixes_records_needs_batches_of_one(where):
     Loop().refuses("max_physical_batch_size=1", with_backward_code(where))
@@ -602,7 +606,12 @@ def test_a_batch_may_not_choose_between_its_losses():
         assert total.isfinite()
         return total
 
+    def by_place(out, y, read):
+        return (found := both(out, y))[read(torch.stack(found).argmax())]
+
     Loop().refuses("left out one of its losses", lambda out, y: max(both(out, y)))
+    for read in int, torch.Tensor.item, lambda place: place:
+        Loop().refuses("left out one", functools.partial(by_place, read=read))
     Loop().train(guarded)
 
 

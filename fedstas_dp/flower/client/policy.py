@@ -54,7 +54,7 @@ def check_division(own: Config, dividing: str | None) -> None:
     if key and column and column_key(column) != key:
         detail = f"data.client_column is {column!r} here and {dividing!r} at the server"
         raise Refusal("partition", f"{detail}. Name the same column in both")
-    if not column and key in map(column_key, own.data.drop_columns):
+    if key and not column and key in map(column_key, own.data.drop_columns):
         raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
 
 
