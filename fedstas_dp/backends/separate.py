@@ -2,11 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 
@@ -21,8 +23,20 @@ _JOINT_CHECKS = {"_is_all_true": True, "_is_any_true": False}
 # In torch 2.13, vmap and a loop differ for these, on torch's own samples at unequal ranks.
 _WRONG_RULES = {"linalg_solve", "linalg_solve_ex", "linalg_lstsq", "lu_unpack", "index_fill"}
 _WRONG_RULES |= {"index_fill_", "segment_reduce", "_segment_reduce", "native_group_norm"}
+_FOR_ANY_VALUES = "vmap: "  # how an error starts that no record's values can cause or avoid
 
 log = logging.getLogger(__name__)
+
+
+class _Unfit(ModelError):
+    """An operation that may not run under vmap."""
+
+
+def _has_wrong_rule(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name == "index_select":
+        index = kwargs["index"] if "index" in kwargs else args[-1]
+        return not index.dim() and is_functorch_wrapped_tensor(index)
+    return name in _WRONG_RULES or (name == "roll" and bool(args) and not args[0].dim())
 
 
 class Unshared(TorchFunctionMode):
@@ -34,14 +48,16 @@ class Unshared(TorchFunctionMode):
     """
 
     _fault: Exception | None = None
+    hopeless = False
+    """Whether the last pass would have failed on each of its records alone."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         try:
             if isinstance(func, HigherOrderOperator):
-                raise ModelError("it has an autograd function or control-flow operator of its own.")
-            if name in _WRONG_RULES or (name == "roll" and args and not args[0].dim()):
-                raise ModelError(f"vmap's rule for {name} can mix records.")
+                raise _Unfit("it has an autograd function or control-flow operator of its own.")
+            if _has_wrong_rule(name, args, kwargs or {}):
+                raise _Unfit(f"vmap's rule for {name} can mix records.")
             result = self.run(func, args, kwargs or {})
         except Exception as error:
             self._fault = self._fault or error
@@ -56,6 +72,7 @@ class Unshared(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         fault, self._fault = self._fault, None
+        self.hopeless = isinstance(fault, _Unfit) or str(fault).startswith(_FOR_ANY_VALUES)
         if fault is not None and error[0] is None:
             raise fault
 
@@ -63,8 +80,8 @@ class Unshared(TorchFunctionMode):
 def by_record(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Apply a function of one record to each row, and stack the results.
 
-    It runs under `torch.func.vmap`, or in a loop if vmap cannot run it. Random draws are
-    independent for each record. The function may change its arguments in place.
+    It runs under `torch.func.vmap`, or plainly on each record that vmap cannot run. Random draws
+    are independent for each record. The function may change its arguments in place.
 
     Args:
         function: Takes one row of each tensor, with no batch axis, and returns a tensor.
@@ -72,17 +89,7 @@ def by_record(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """
     if not len(tensors[0]):
         return by_record(function, *(t.new_zeros(1, *t.shape[1:]) for t in tensors))[:0]
-
-    def watched(*row: Tensor) -> Tensor:
-        with Unshared():
-            return function(*row)
-
-    try:
-        with AS_IF_COMPILING:
-            return torch.func.vmap(watched, randomness="different")(*(t.clone() for t in tensors))
-    except Exception:  # A fault of the function's own is raised again by the loop.
-        pass
-    return torch.stack([function(*(t.clone() for t in row)) for row in zip(*tensors, strict=True)])
+    return _in_halves(function, function, tensors)
 
 
 def by_record_or_zero(function: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
@@ -90,12 +97,39 @@ def by_record_or_zero(function: Callable[..., Tensor], width: int, *tensors: Ten
 
     Only the data holder is told. Raising would reveal the record.
     """
-    try:
-        return by_record(function, *tensors).reshape(len(tensors[0]), width)
-    except Exception as error:
-        if len(tensors[0]) <= 1:
+
+    def flat(*row: Tensor) -> Tensor:
+        return function(*row).reshape(width)
+
+    def or_zero(*row: Tensor) -> Tensor:
+        try:
+            return flat(*row)
+        except Exception as error:
             log.warning("A function fails on a record, which contributes zero: %s", error)
-            return torch.zeros(len(tensors[0]), width, device=tensors[0].device)
-    middle = len(tensors[0]) // 2
-    halves = ([t[:middle] for t in tensors], [t[middle:] for t in tensors])
-    return torch.cat([by_record_or_zero(function, width, *half) for half in halves])
+            return torch.zeros(width, device=tensors[0].device)
+
+    if not len(tensors[0]):
+        return torch.zeros(0, width, device=tensors[0].device)
+    return _in_halves(flat, or_zero, tensors)
+
+
+def _in_halves(
+    function: Callable[..., Tensor], alone: Callable[..., Tensor], tensors: Sequence[Tensor]
+) -> Tensor:
+    """`function` under vmap, and `alone` for just the records that vmap cannot run by themselves.
+
+    The two can give different results, so one record's error may not choose for another record.
+    """
+    watch, count = Unshared(), len(tensors[0])
+
+    def watched(*row: Tensor) -> Tensor:
+        with watch:
+            return function(*row)
+
+    # A fault of the function's own is raised again by the loop.
+    with suppress(Exception), AS_IF_COMPILING:
+        return torch.func.vmap(watched, randomness="different")(*(t.clone() for t in tensors))
+    if count == 1 or watch.hopeless:
+        return torch.stack([alone(*(t.clone() for t in row)) for row in zip(*tensors, strict=True)])
+    halves = slice(count // 2), slice(count // 2, None)
+    return torch.cat([_in_halves(function, alone, [t[half] for t in tensors]) for half in halves])

@@ -272,3 +272,30 @@ def test_a_record_on_which_a_function_raises_gives_zeros():
     table, ids = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1, 7, 0, 0, 9])
     found = by_record_or_zero(lambda i: table[i], 2, ids)
     assert found.tolist() == [[3, 4], [0, 0], [1, 2], [1, 2], [0, 0]]
+
+
+@pytest.mark.parametrize("fallback", [lambda x: 1.0, lambda x: x.item() + 1.0])
+def test_one_records_error_does_not_send_the_others_to_the_loop(fallback):
+    def function(x, y):
+        try:  # Only the loop refuses a class that is out of range.
+            return F.one_hot(y, 3) * torch.ones(5)[x]
+        except Exception:
+            return torch.ones(3) * fallback(x)
+
+    x, y = torch.tensor([0] * 6 + [7]), torch.full((7,), 3)
+    for apply in by_record, lambda f, *rows: by_record_or_zero(f, 3, *rows):
+        assert apply(function, x, y)[:6].equal(apply(function, x[:6], y[:6]))
+
+
+def test_code_that_vmap_can_never_run_is_tried_once():
+    calls = []
+    by_record(lambda x: calls.append(0) or x * x.item(), torch.arange(8.0))
+    assert len(calls) == 1 + 8
+
+
+@pytest.mark.parametrize(
+    "select", [lambda x, i: x.index_select(0, i), lambda x, i: torch.index_select(x, 0, index=i)]
+)
+def test_a_records_scalar_index_selects_from_its_own_values(select):
+    values, indices = torch.arange(12.0).view(4, 3), torch.tensor([2, 0, 1, 1])
+    assert by_record(select, values, indices).tolist() == [[2], [3], [7], [10]]
