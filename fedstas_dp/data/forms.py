@@ -7,7 +7,7 @@ and must be the same for all. A mixture is refused, and so is data that leaves o
 
 import logging
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,30 +16,33 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedstas_dp.data.fields import parts_of
 from fedstas_dp.data.lazy import Columns, as_tensor, form, scanned
+from fedstas_dp.data.owners import Trail
 from fedstas_dp.data.reads import EarlierReads
 from fedstas_dp.data.streams import listed
 from fedstas_dp.errors import DataError
 
 Pair = tuple[Tensor, Tensor]
-Gathered = tuple[tuple[Any, Any], Any, list[int], list[Any]]
-"""All clients' inputs and targets, the test set, each client's size, and the person ids of
-each client and then of the test set."""
 _TEST = "the test set"
 _ROLES = "inputs", "targets"
 _ALL_EMPTY = "every client is empty, so the shape of a record is unknown"
 log = logging.getLogger(__name__)
 
 
+class Gathered(NamedTuple):
+    """All clients' records and the test set. `ids` and `trails` have the test set's last."""
+
+    inputs: Any
+    targets: Any
+    held: Any
+    sizes: list[int]
+    ids: list[Any]
+    trails: list[Trail | None]
+
+
 def gathered(clients: Mapping[str, Any], test: Any) -> Gathered:
     """Read the clients, whose keys name them in an error, and the test set if there is one."""
-    # Before any private record is read, which could change what the test set gives.
-    public = {} if test is None else {_TEST: _parts(test, _TEST)}
-    if isinstance(public.get(_TEST), Dataset) and any(
-        isinstance(source, IterableDataset) for source in clients.values()
-    ):
-        items = listed(map(public[_TEST].__getitem__, range(len(public[_TEST]))), _TEST, False)
-        public[_TEST] = Subset(items, range(len(items)))  # type: ignore[arg-type]
-    given = {owner: _parts(source, owner) for owner, source in clients.items()} | public
+    holders = {**clients, **({} if test is None else {_TEST: test})}
+    given = {owner: _parts(source, owner) for owner, source in holders.items()}
     if (several := _is_several(given)) or _is_lazy(given):
         return _lazily(given, list(clients), several)
     return _as_tensors(given, list(clients))
@@ -76,26 +79,25 @@ def _as_tensors(given: dict[str, Any], owners: list[str]) -> Gathered:
     if held:
         _check_finite(_not_finite(held), len(held[0]), "test")
     sizes = [len(pair[0]) if pair else 0 for pair in pairs]
-    return (
-        (inputs, targets),
-        held,
-        sizes,
-        [_ids(given.get(owner, ())) for owner in (*owners, _TEST)],
-    )
+    ids = [_ids(given.get(owner, ())) for owner in (*owners, _TEST)]
+    return Gathered(inputs, targets, held, sizes, ids, [None] * len(ids))
 
 
 def _lazily(given: dict[str, Any], owners: list[str], several: bool) -> Gathered:
     sources = {owner: _source(part, owner, several) for owner, part in given.items()}
     test, held = sources.pop(_TEST, None), None
     public_ids: list[Any] = [()]
+    public_trails: list[Trail | None] = [None]
+    by_index = (() if isinstance(s, Columns | IterableDataset) else s for s in sources.values())
+    earlier = EarlierReads(list(by_index))
+    if test is not None:  # Before any private record is read, which could change what it gives.
+        if not len(test := _indexed(test, _TEST)):
+            raise DataError("the test set is empty")
+        public, public_ids, public_faulty, public_trails = scanned({_TEST: test}, None)
+    sources = {owner: _indexed(source, owner) for owner, source in sources.items()}
     if not any(sizes := list(map(len, sources.values()))):
         raise DataError(_ALL_EMPTY)
-    earlier = EarlierReads([() if isinstance(s, Columns) else s for s in sources.values()])
-    if test is not None:  # First, so that a cache which it shares cannot hand it a private record.
-        if not len(test):
-            raise DataError("the test set is empty")
-        public, public_ids, public_faulty = scanned({_TEST: test}, None)
-    records, ids, faulty = scanned(sources, earlier)
+    records, ids, faulty, trails = scanned(sources, earlier)
     if any(part.shape == (0,) for part in (*parts_of(records.like[0]), records.like[1])):
         raise DataError("an input or the target is empty in every record, so its type is unknown")
     if faulty and records.in_memory and not records.like[1].dim():
@@ -108,7 +110,15 @@ def _lazily(given: dict[str, Any], owners: list[str], several: bool) -> Gathered
         held = public, public
     found = zip((*owners, _TEST), ids + public_ids, strict=True)
     ids = [own or _ids(given.get(owner, ())) for owner, own in found]
-    return (records, records), held, sizes, ids
+    return Gathered(records, records, held, sizes, ids, trails + public_trails)
+
+
+def _indexed(source: Any, owner: str) -> Any:
+    """The source, or the items of a stream, which cannot be read by position."""
+    if not isinstance(source, IterableDataset):
+        return source
+    items: Any = listed(source, owner, owner != _TEST)
+    return Subset(items, range(len(items)))
 
 
 def _parts(source: Any, owner: str) -> Any:
@@ -117,12 +127,11 @@ def _parts(source: Any, owner: str) -> Any:
         raise DataError(
             f"{owner} is a DataLoader. Pass its dataset, since a run draws its own batches"
         )
-    if isinstance(source, IterableDataset):  # It cannot be read by position.
-        items: Any = listed(source, owner, owner != _TEST)
-        return Subset(items, range(len(items)))
     if isinstance(source, Dataset):
-        tensors = _stored_tensors(source)
-        return tensors if len(tensors) in (2, 3) else source
+        tensors, rows = stored_tensors(source)
+        if not tensors:
+            return source
+        return tensors if rows is None else [tensor[rows] for tensor in tensors]
     if not isinstance(source, tuple | list) or len(source) not in (0, 2, 3):
         raise DataError(
             f"{owner} must be an (inputs, targets) pair, an (inputs, targets, person_ids) triple "
@@ -131,12 +140,16 @@ def _parts(source: Any, owner: str) -> Any:
     return source
 
 
-def _stored_tensors(dataset: Dataset[Any]) -> Sequence[Tensor]:
-    """The tensors of a Dataset that does nothing but index them."""
-    if type(dataset) is Subset:
-        rows = torch.as_tensor(dataset.indices, dtype=torch.long)
-        return [tensor[rows] for tensor in _stored_tensors(dataset.dataset)]
-    return dataset.tensors if type(dataset) is TensorDataset else ()
+def stored_tensors(dataset: Any) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The tensors of a Dataset that does nothing but index them, and its rows unless it has all."""
+    if type(dataset) is not Subset:
+        plain = type(dataset) is TensorDataset and len(dataset.tensors) in (2, 3)
+        return dataset.tensors if plain else (), None
+    tensors, rows = stored_tensors(dataset.dataset)
+    if not tensors:
+        return (), None
+    rows = torch.arange(len(tensors[0])) if rows is None else rows
+    return tensors, rows[torch.as_tensor(dataset.indices, dtype=torch.long)]
 
 
 def _is_several(given: dict[str, Any]) -> bool:

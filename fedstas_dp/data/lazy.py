@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
-from fedstas_dp.data.fields import Fields, each, label_apart, parts_of
+from fedstas_dp.data.fields import Fields, as_given, each, label_apart, parts_of
 from fedstas_dp.data.generators import ALIKE, secret_rng
+from fedstas_dp.data.owners import Trail
 from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
+from fedstas_dp.data.shelf import Shelf
 from fedstas_dp.errors import DataError
 from fedstas_dp.terminal import progress
 
@@ -51,7 +53,7 @@ class LazyRecords:
     """Stands for both the inputs and the targets of some records. Indexing it reads nothing.
 
     Attributes:
-        sources: Each holder's Dataset or `Columns`.
+        sources: Each holder's Dataset or `Columns`, or the `Shelf` of a test Dataset's items.
         readers: For each source, its reader if it is a Dataset.
         places: For each record, its source and its index there.
         hashes: For each record, a hash of its inputs and one of its target.
@@ -60,9 +62,6 @@ class LazyRecords:
         extremes: A few records, which hold each part's least and greatest integer and length.
         change: Applied to each record after it is read.
         persons: Where the unit is a person, the key of each record's person at the scan.
-        public: Whether this is a test set, whose random draws follow each item's index.
-        fixed: By index, the hashes that a test set's items must keep.
-        kept: By index, the items of a test set that would differ if it were read again.
     """
 
     sources: Sequence[Any]
@@ -74,9 +73,6 @@ class LazyRecords:
     extremes: np.ndarray
     change: Callable[[Any, Tensor], Record] = lambda *record: record
     persons: np.ndarray | None = None
-    public: bool = False
-    fixed: np.ndarray | None = None
-    kept: Sequence[Record] = ()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -95,7 +91,7 @@ class LazyRecords:
 
     @property
     def in_memory(self) -> bool:
-        """Whether reading a record runs none of the user's code."""
+        """Whether the records are the user's arrays, which are read with no code of theirs."""
         return all(isinstance(source, Columns) for source in self.sources)
 
     def then(self, change: Callable[[Any, Tensor], Record]) -> "LazyRecords":
@@ -114,12 +110,8 @@ class LazyRecords:
         Its random augmentation is fresh and secret, or else the same at every call.
         """
         source, index = self.places[row].tolist()
-        if self.kept:
-            return self.change(*self.kept[index])
         try:
-            rng = ALIKE
-            if self.readers[source] and (secret or self.public):
-                rng = secret_rng() if secret else np.random.default_rng(index)
+            rng = secret_rng() if self.readers[source] and secret else ALIKE
             item = _item(self.sources[source], self.readers[source], index, rng, secret)
             persons = self.persons if self.readers[source] else None
             if persons is not None and not is_of_person(item, persons[row]):
@@ -127,15 +119,7 @@ class LazyRecords:
                     "its person id has changed since the first reading. The guarantee needs a "
                     "Dataset's order to stay fixed"
                 )
-            record = _fitted(as_record(item), self.like)
-            if form(record, 1) != form(self.like, 1):
-                raise DataError("its form differs from the other records'")
-            if self.fixed is not None and record_hashes(record) != self.fixed[index].tolist():
-                raise DataError(
-                    "it has changed since private records were read, and could show them. Let the "
-                    "test set share no state with the clients, such as a layer in training mode"
-                )
-            return self.change(*record)
+            return self.change(*_formed(item, self.like))
         except Exception as error:
             if not secret:
                 raise DataError(
@@ -170,10 +154,11 @@ class LazyRecords:
 
 def scanned(
     sources: Mapping[str, Any], earlier: EarlierReads | None
-) -> tuple[LazyRecords, list[list[Any]], int]:
+) -> tuple[LazyRecords, list[list[Any]], int, list[Trail | None]]:
     """Read each holder's records once, and check that they differ at most in length.
 
-    Returns them, with each holder's person ids and the number of records that are not finite.
+    Returns them, with each holder's person ids, the number of records that are not finite, and
+    each holder's trail.
     `earlier` knows the first state of private sources, and is None for public ones.
     """
     owners, sizes = list(sources), [len(source) for source in sources.values()]
@@ -181,18 +166,18 @@ def scanned(
         [np.repeat(np.arange(len(sizes)), sizes), np.concatenate(list(map(np.arange, sizes)))]
     )
     private, readers = earlier is not None, list(map(_reader, sources.values()))
+    trails = [reader.new_trail() if reader else None for reader in readers]
     hashes, spans = np.empty((len(places), 2), np.uint64), []
     persons: list[list[Any]] = [[] for _ in sizes]
     for row, (holder, index) in enumerate(progress(places.tolist(), "Reading the records")):
         try:
-            item = _item(sources[owners[holder]], readers[holder], index, ALIKE, private)
+            source, reader = sources[owners[holder]], readers[holder]
+            item = _item(source, reader, index, ALIKE, private, trails[holder])
             record = as_record(item)
         except Exception as error:
             raise DataError(f"record {index} of {owners[holder]} is unusable: {error}") from error
         if earlier:
             earlier.note(holder, index)
-        if reader := readers[holder]:
-            reader.origins.append(reader.origin)
         if not row:
             like = each(torch.zeros_like, record[0]), torch.zeros_like(record[1])
         like = _fitted(like, record, torch.zeros_like)
@@ -214,30 +199,35 @@ def scanned(
             if reader:
                 _check_repeatable(reader, holder, owner, max(2, _REREAD // len(owners)))
         _check_alone(records, earlier, owners)
-    elif not records.in_memory:
-        records = _held_fixed(replace(records, public=True))
-    return records, persons, faulty
+    elif reader := readers[0]:
+        records = replace(records, sources=[_shelved(reader, like, owners[0])], readers=[None])
+    return records, persons, faulty, trails
 
 
-def _held_fixed(test: LazyRecords) -> LazyRecords:
-    """A test set that must stay as it is now. One that varies by itself is kept in memory."""
+def _shelved(reader: Reader, like: Record, owner: str) -> Shelf:
+    """A test Dataset's items, each with its own draws. A later read could show private records."""
 
-    def hashes(rows: Any) -> np.ndarray:
-        records: Any = (test.read(row, secret=False) for row in rows)
-        return np.array(list(map(record_hashes, records)), np.uint64)
+    def taken(index: int) -> tuple[Any, Any]:
+        try:
+            inputs, target = _formed(reader.item(index, np.random.default_rng(index), False), like)
+        except Exception as error:
+            raise DataError(f"record {index} of {owner} is unusable: {error}") from error
+        arrays: Any = Tensor.numpy  # They are stored faster than tensors.
+        return as_given(each(arrays, inputs)), target.numpy()
 
-    sample = np.linspace(0, len(test) - 1, min(len(test), _REREAD), dtype=int)
-    fixed = hashes(range(len(test)))
-    if np.array_equal(hashes(sample), fixed[sample]):
-        return replace(test, fixed=fixed)
-    kept: Any = [test.read(row, secret=False) for row in range(len(test))]
-    return replace(test, kept=kept)
+    shelf = Shelf()
+    shelf.extend(map(taken, progress(range(len(reader.source)), "Keeping the test set")))
+    return shelf
 
 
-def _item(source: Any, reader: Reader | None, index: int, rng: Any, private: bool) -> Any:
-    if reader is None:
-        return source[index]
-    return reader.item(index, rng, private)
+def _formed(item: Any, like: Record) -> Record:
+    if form(record := _fitted(as_record(item), like), 1) != form(like, 1):
+        raise DataError("its form differs from the other records'")
+    return record
+
+
+def _item(source: Any, reader: Reader | None, index: int, *how: Any) -> Any:
+    return source[index] if reader is None else reader.item(index, *how)
 
 
 def _reader(source: Any) -> Reader | None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedstas_dp.data.extents import Run, runs_of
 from fedstas_dp.data.fields import label_apart
 from privacy.subsets import identity
 
@@ -23,6 +24,8 @@ class Origin(NamedTuple):
     """Those of the inputs, and then the target's."""
     label: float
     """The target if it is one number, and otherwise NaN."""
+    runs: tuple[Run, ...]
+    """Those of the inputs."""
 
 
 def origin_of(data: Any, row: int, item: Any) -> Origin | None:
@@ -35,7 +38,8 @@ def origin_of(data: Any, row: int, item: Any) -> Origin | None:
         inputs = tuple(inputs[name] for name in sorted(inputs, key=str))
     parts = inputs if isinstance(inputs, tuple) and inputs else (inputs,)
     target = item[1][None] if isinstance(item[1], Tensor) else item[1]
-    return Origin(data, row, (*map(address, parts), address(target)), _label(item[1]))
+    runs = tuple(run for part in parts for run in runs_of(part))
+    return Origin(data, row, (*map(address, parts), address(target)), _label(item[1]), runs)
 
 
 def _label(target: Any) -> float:
@@ -104,15 +108,6 @@ def _stores(value: Any) -> list[Any]:
 def _starts(store: Any, rows: np.ndarray) -> Any:
     start, step = span(store)
     return start + rows * step if step else [address(store[row]) for row in rows.tolist()]
-
-
-def rows_overlap(array: Any) -> bool:
-    """Whether each row starts inside the one before it, as sliding windows do."""
-    if not span(array)[1] or len(array) < 2:
-        return False
-    step, *others = map(abs, array.stride() if isinstance(array, Tensor) else array.strides)
-    axes = zip(others, array.shape[1:], strict=True)
-    return any(step < stride * size and not step % stride for stride, size in axes)
 
 
 def address(row: Any) -> int:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
+from operator import length_hint
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -46,6 +47,18 @@ def numbered_persons(
             raise DataError(f"the ids {twin!r} and {key!r} may or may not be one person. {RESPELL}")
     identities = hashes(ascii(key).encode() for key in numbers)
     return np.array(found, np.int64), identities, np.fromiter(numbers, object, len(numbers))
+
+
+def check_unused(given: list[Any], owners: list[str]) -> None:
+    """Refuse person ids where no unit is stated, since the default would not protect persons."""
+    for ids, owner in zip(given, owners, strict=True):
+        if length_hint(ids, 1):
+            raise DataError(
+                f"{owner} gives a third element beside its inputs and targets, which would be "
+                "ignored. If it holds person ids, set unit = 'person' to protect each person's "
+                "rows together. To protect single rows, leave it out or set unit = 'record'. "
+                "Sample weights are not used"
+            )
 
 
 def is_of_person(item: Any, key: Any) -> bool:

@@ -3,16 +3,18 @@
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from fedstas_dp.data.generators import ALIKE, generators_among, reseed, seeded
 from fedstas_dp.data.origins import Origin, origin_of
+from fedstas_dp.data.owners import Entry, Owners, Trail
 from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
 from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.errors import DataError
@@ -42,14 +44,14 @@ class Reader:
     """Reads a Dataset's items, with every generator seeded for that read alone.
 
     Attributes:
-        origin: That of the last item.
-        origins: Those of the scan's items, until they have been checked for repeats.
+        owners: Those of the inner records, once the scan has shown them.
+        units: Then, the unit of each item.
     """
 
     def __init__(self, source: Any) -> None:
         self.source = source
-        self.origin: Origin | None = None
-        self.origins: list[Origin | None] = []
+        self.owners: Owners | None = None
+        self.units = np.zeros(0, np.int64)
         self.survey()
         self._forget()
 
@@ -61,16 +63,30 @@ class Reader:
         self._datasets = {id(value): value for value in found if Dataset in type(value).__mro__}
         kinds = {type(value) for value in found if id(value) in self._wrapped}
         kinds.update(filter(_gives_items, set(map(type, found))))
+        self._stores = {id(value) for value in found if type(value) in kinds}
         bases = {base for kind in kinds for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE}
         methods: dict[Any, Any] = {kind: vars(kind).get("__getitem__") for kind in bases}
         self._methods = {kind: m for kind, m in methods.items() if hasattr(m, "__get__")}
 
-    def item(self, index: int, rng: np.random.Generator, private: bool) -> Any:
-        """A private item is refused if it seeds a generator, or if it is another record's."""
-        with seeded(self._generators, rng) as watch, self._detours() as detours:
+    @property
+    def is_nested(self) -> bool:
+        """Whether a read could reach an inner Dataset, or a parent class's item."""
+        return len(self._stores) > 1 or len(self._methods.keys() - {Dataset}) > 1
+
+    def new_trail(self) -> Trail:
+        return Trail([v for v in reached(self.source, named) if isinstance(v, Tensor | np.ndarray)])
+
+    def item(
+        self, index: int, rng: np.random.Generator, private: bool, trail: Trail | None = None
+    ) -> Any:
+        """A private item is refused if it seeds a generator, or if it reads another's record."""
+        entries: list[Entry] = []
+        with seeded(self._generators, rng) as watch, self._detours(entries, trail) as detours:
             item = self.source[index]
         if private and (watch.seeded or detours):
             raise DataError(_SECOND_RECORD if detours else OWN_SEED)
+        if self.owners:
+            self.owners.check(entries, self.units[index])
         return item
 
     def first_item(self, index: int) -> Any:
@@ -88,19 +104,22 @@ class Reader:
             getattr(method, "cache_clear", int)()
 
     @contextmanager
-    def _detours(self) -> Iterator[list[int]]:
-        """Lists each index that a Dataset is asked for while its read of another has no item."""
+    def _detours(self, entries: list[Entry], trail: Trail | None) -> Iterator[list[int]]:
+        """Lists each index that a Dataset is asked for while its read of another has no item.
+
+        The records that the read reaches are added to `entries`, and to any trail.
+        """
         thread, detours, unanswered = threading.get_ident(), list[int](), dict[Any, int]()
         inner: list[list[Origin]] = [[]]  # For each open read, the records that it has read.
 
-        def watched(method: Any) -> Callable[..., Any]:
+        def watched(kind: type, method: Any) -> Callable[..., Any]:
             @wraps(method)
             def read(data: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
                 key, number, item = (id(data), id(method)), _number(index), None
                 watching = number is not None and threading.get_ident() == thread
                 if watching and unanswered.setdefault(key, number) != number:
                     detours.append(number)
-                if traced := watching and id(data) in self._datasets:
+                if traced := trail and watching and id(data) in self._datasets:
                     inner.append([])
                 try:
                     return (item := method.__get__(data, type(data))(index, *args, **kwargs))
@@ -108,6 +127,10 @@ class Reader:
                     of_records = isinstance(data, Dataset) or id(data) in self._wrapped
                     if watching and (item is not None or not of_records):
                         unanswered.pop(key, None)
+                    gave = item is not None if of_records else isinstance(item, tuple | list | dict)
+                    if watching and gave and id(data) in self._stores:
+                        back = len(data) if number < 0 and isinstance(data, Sized) else 0
+                        entries.append((data, kind, hash(number + back)))
                     if traced:
                         below = inner.pop()
                         origin = below[0] if len(below) == 1 else origin_of(data, number, item)
@@ -119,9 +142,10 @@ class Reader:
             stack.callback(lambda: self._forget() if detours else None)
             for kind in self._methods:
                 stack.callback(setattr, kind, "__getitem__", method := vars(kind)["__getitem__"])
-                kind.__getitem__ = watched(method)
+                kind.__getitem__ = watched(kind, method)
             yield detours
-        self.origin = inner[0][0] if inner[0] else None
+        if trail:
+            trail.add(inner[0][0] if inner[0] else None, entries)
 
 
 def _wrapped_by(value: Any) -> Sequence[Any]:

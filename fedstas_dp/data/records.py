@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedstas_dp.config.data import DataConfig, Task, Unit
 from fedstas_dp.data.forms import column_names, gathered
 from fedstas_dp.data.lazy import LazyRecords
-from fedstas_dp.data.person_ids import check_names, numbered_persons
+from fedstas_dp.data.person_ids import check_names, check_unused, numbered_persons
 from fedstas_dp.data.public import PublicData
 from fedstas_dp.data.repeats import check_once
 from fedstas_dp.errors import DataError
@@ -166,7 +166,7 @@ def from_clients(
     clients: Sequence[Any] | Mapping[Any, Any],
     test: Any = None,
     *,
-    unit: Unit = "record",
+    unit: Unit | None = None,
     sites_per_person: int | None = None,
 ) -> FederatedData:
     """Gather your own data for a run.
@@ -181,44 +181,60 @@ def from_clients(
             They may also be a dictionary or tuple of arrays, or a list of sequences of any
             lengths. A Dataset is read whenever one of its records is drawn.
         test: Evaluation data in the same form. It is taken as public.
-        unit: What the guarantee protects. "person" needs `person_ids` at every client.
+        unit: What the guarantee protects. "person" needs `person_ids` at every client. If unset
+            it is "record", and person ids are refused. Under another stated unit they are ignored.
         sites_per_person: The most clients at which one person's rows are kept. If unset it is 1,
             and data that would lose many rows is refused.
     """
-    if isinstance(clients, Mapping):
-        keys = sorted(clients, key=str)
-        names, sources = tuple(map(str, keys)), [clients[key] for key in keys]
-    elif isinstance(clients, Dataset | DataLoader | Tensor | np.ndarray) or hasattr(
-        clients, "columns"
-    ):
-        raise DataError("clients must be a list or a dict with one entry for each client")
-    else:
-        sources = list(clients)
-        names = numbered_clients(len(sources))
-    if not names or len(set(names)) < len(names):
-        raise DataError("there must be at least one client, and their names must differ")
-
-    owners = [f"client {name!r}" for name in names]
-    given = dict(zip(owners, sources, strict=True))
-    (inputs, targets), held, sizes, (*ids, public_ids) = gathered(given, test)
+    keys, given = _named(clients)
+    names, owners = tuple(map(str, keys)), list(given)
+    inputs, targets, held, sizes, (*ids, public_ids), _ = found = gathered(given, test)
+    if unit is None:
+        check_unused(ids, owners)
+    holders = np.repeat(np.arange(len(names)), sizes)
     if unit == "person":
         persons, identities, person_keys = numbered_persons(ids, sizes, owners, public_ids)
         if isinstance(clients, Mapping):
             check_names(keys, ids)
         if isinstance(inputs, LazyRecords):
             inputs = targets = replace(inputs, persons=person_keys[persons])
-        holders = np.repeat(np.arange(len(names)), sizes)
         rows, offsets, runs = arrange(holders, len(names), persons, sites_per_person)
         records = Records(inputs[rows], targets[rows], offsets, runs, identities[persons[rows]])
+        units = persons
     else:
         records = Records(inputs, targets, offsets_of(sizes))
-    check_once(given, test, unit, inputs, held)
+        units = holders if unit == "client" else np.arange(len(holders))
+    check_once(given, test, found, unit or "record", units)
     shape = inputs.shape[1:]
     if isinstance(inputs, LazyRecords):
         shape, targets = (), inputs.like[1]  # Their lengths may be private.
     task: Task = "regression" if targets.is_floating_point() else "classification"
     unprotected = (_AS_GIVEN, *["The evaluation data is taken as public."] * bool(held))
     facts = names, tuple(shape), None, task, held, None, unprotected
-    public = PublicData(*facts, columns=column_names([*sources, test]))
+    public = PublicData(*facts, columns=column_names([*given.values(), test]))
     checked = None if unit == "record" else unit  # What passes for records passes for clients too.
     return FederatedData(records, public, None, sites_per_person or 1, checked)
+
+
+def clients_digest(clients: Sequence[Any] | Mapping[Any, Any]) -> str:
+    """A hash of the records as they are given, whatever unit a run will protect."""
+    found = gathered(_named(clients)[1], None)
+    return Records(found.inputs, found.targets, offsets_of(found.sizes)).digest()
+
+
+def _named(clients: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The clients' names in order, and their data by what an error calls each."""
+    if isinstance(clients, Mapping):
+        keys = sorted(clients, key=str)
+        sources = [clients[key] for key in keys]
+    elif isinstance(clients, Dataset | DataLoader | Tensor | np.ndarray) or hasattr(
+        clients, "columns"
+    ):
+        raise DataError("clients must be a list or a dict with one entry for each client")
+    else:
+        sources = list(clients)
+        keys = list(numbered_clients(len(sources)))
+    given = {f"client {str(key)!r}": source for key, source in zip(keys, sources, strict=True)}
+    if not keys or len(given) < len(keys):
+        raise DataError("there must be at least one client, and their names must differ")
+    return keys, given

@@ -8,78 +8,145 @@ import numpy as np
 from torch.utils.data import Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
+from fedstas_dp.data.arrays import row_hashes
+from fedstas_dp.data.extents import inside, numbered_runs, runs_by_row, staggered
 from fedstas_dp.data.fields import parts_of
-from fedstas_dp.data.forms import is_several
+from fedstas_dp.data.forms import Gathered, is_several, stored_tensors
 from fedstas_dp.data.generators import forked
-from fedstas_dp.data.identity import hashes, mix
+from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import LazyRecords, record_hashes
-from fedstas_dp.data.origins import ODD, address, at_index, places_in, rows_overlap, span
-from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied
+from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
+from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied, repeated_rows
+from fedstas_dp.data.owners import ForeignRecord, Trail, find_owners
 from fedstas_dp.data.reach import named, reached
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows, identity
 
 _NOWHERE = np.zeros(0, np.uint64)
-_MANY, _OFTEN = 20, 5
+_MANY, _OFTEN, _REREAD = 20, 5, 128
 _COPIES = "If they are separate records that share an input, pass copies as tensors"
+_OWN_IDS = "If equal rows are different records, give each its own person id, with unit = 'person'"
 
 
-def check_once(clients: Mapping[str, Any], test: Any, unit: Unit, inputs: Any, held: Any) -> None:
+def check_once(
+    clients: Mapping[str, Any], test: Any, found: Gathered, unit: Unit, units: np.ndarray
+) -> None:
     """Refuse a record that would count as several units, or be public as well.
 
-    `inputs` and `held` are the clients' inputs and the test set, as they were gathered.
+    `units` numbers the unit of each of the clients' rows. From now on, a read that reaches another
+    unit's record fails.
     """
+    owners, sources = list(clients), [*clients.values(), test]
+    holders = np.repeat(np.arange(len(owners)), found.sizes)
     alive: list[Any] = []  # Or a later array could get the address of one that was made here.
     known: dict[int, int] = {}
-    places = [_places(source, alive, known) for source in (*clients.values(), test)]
-    _check_places(list(clients), places, unit)
-    for owner, source in clients.items() if unit == "record" else ():
-        parts = source.tensors if type(source) is TensorDataset else source
-        if isinstance(parts, tuple | list) and parts and rows_overlap(parts[0]):
-            raise DataError(
-                f"the inputs of {owner} overlap in memory, as sliding windows do, so one value is "
-                "in several records. Give the windows of one series one person id, with unit = "
-                "'person'. To protect only one window at a time, pass a copy"
-            )
-    if isinstance(inputs, LazyRecords):
-        found = _reached([inputs, held[0]] if held else [inputs])
-        _check_places(list(clients), [found.get(k, own) for k, own in enumerate(places)], unit)
-        if unit != "person":
-            _check_items(list(clients), inputs, unit)
-    if held:
-        check_not_copied(_contents(inputs), _contents(held[0]), "the test set")
+    places = [_places(source, alive, known) for source in sources]
+    _check_places(owners, places, unit)
+    _check_windows(owners, sources, found.trails, holders, units)
+    if isinstance(records := found.inputs, LazyRecords):
+        reach = _reached([records, found.held[0]] if found.held else [records], found.trails)
+        _check_places(owners, [reach.get(k, own) for k, own in enumerate(places)], unit)
+        _claim_records(owners, records, found.trails[:-1], units)
+    compared = unit != "person" and np.count_nonzero(found.sizes) > 1
+    contents = _contents(records, 0) if compared or found.held else _NOWHERE
+    if compared and not np.diff(np.sort(contents)).all():
+        _check_clients(owners, mix(contents, _contents(found.targets, 1)), holders)
+    if unit == "record" and isinstance(records, LazyRecords):
+        _check_items(owners, records)
+    if found.held:
+        check_not_copied(contents, _contents(found.held[0], 0), "the test set")
 
 
-def _check_items(owners: list[str], records: LazyRecords, unit: Unit) -> None:
-    """Refuse Datasets that give equal items more often than chance explains.
+def _check_windows(
+    owners: list[str],
+    sources: list[Any],
+    trails: list[Trail | None],
+    holders: np.ndarray,
+    units: np.ndarray,
+) -> None:
+    """Refuse inputs that overlap in memory, unless they are one unit's or both are public."""
+    known: dict[int, Any] = {}
+    parts = [_runs(source, trail, known) for source, trail in zip(sources, trails, strict=True)]
+    for holder, own in enumerate(parts):
+        own[0] = units[own[0] + holders.searchsorted(holder)] if holder < len(owners) else -1
+    if len(pair := staggered(np.concatenate(parts, axis=1))):
+        places = (owners[holders[units == k][0]] if k >= 0 else "the test set" for k in pair)
+        raise DataError(
+            f"the inputs of {' and '.join(dict.fromkeys(places))} overlap in memory, as sliding "
+            "windows do, so one value is in several records. Give the windows of one series one "
+            "person id, with unit = 'person', and test on other series. To protect only one "
+            "window at a time, or if the series is public, pass copies"
+        )
+
+
+def _runs(source: Any, trail: Trail | None, known: dict[int, Any]) -> np.ndarray:
+    """The runs of one holder's inputs, numbered by row."""
+    if trail:
+        own = numbered_runs(origin.runs if origin else () for origin in trail.origins)
+        return inside(trail.arrays, own, known)
+    parts, rows = stored_tensors(source) if isinstance(source, Dataset) else (source, None)
+    runs = [numbered_runs([])]
+    for column in _inputs(*parts[:2]) if parts else ():
+        runs.append(runs_by_row(column, np.arange(len(column)) if rows is None else rows.numpy()))
+    return np.concatenate(runs, axis=1)
+
+
+def _claim_records(
+    owners: list[str], records: LazyRecords, trails: list[Trail | None], units: np.ndarray
+) -> None:
+    """Keep each reader to its units' records, and refuse one that other seeds lead astray."""
+    holders = records.places[:, 0]
+    claims = find_owners(trails, units, holders)
+    for holder, reader in enumerate(records.readers):
+        if not reader:
+            continue
+        reader.owners, first = claims, holders.searchsorted(holder)
+        reader.units = units[first : first + len(reader.source)]
+        rng = np.random.default_rng(holder)
+        reads = max(2, _REREAD // len(owners)) if reader.is_nested else 0
+        for index in rng.integers(len(reader.source), size=reads).tolist():
+            try:
+                reader.item(index, rng, private=False)
+            except ForeignRecord:
+                raise ForeignRecord(f"record {index} of {owners[holder]}") from None
+            except Exception:  # In training, such a read contributes zero.
+                continue
+
+
+def _check_clients(owners: list[str], contents: np.ndarray, holders: np.ndarray) -> None:
+    """Refuse clients that have equal records more often than chance explains.
 
     The scan reads every item with the same seeds, so a random transform hides no copy.
     """
+    parts = np.split(contents, holders.searchsorted(range(1, len(owners))))
+    if pair := copied_parts(parts) or holders[repeated_rows(contents, holders)[:2]].tolist():
+        raise _given_again([owners[k] for k in sorted(pair)], _OWN_IDS)
+
+
+def _check_items(owners: list[str], records: LazyRecords) -> None:
+    """Refuse Datasets that repeat their items. In an array, copies are separate records."""
     holders, targets = records.places[:, 0], records.hashes[:, 1]
     rows = np.flatnonzero(np.array(list(map(bool, records.readers)))[holders])
+    if not len(rows):
+        return
     contents = mix(records.hashes[:, 0], targets)
-    parts = np.split(rows, np.flatnonzero(np.diff(holders[rows])) + 1)
-    if len(parts) > 1 and (pair := copied_parts([contents[part] for part in parts])):
-        raise _given_again([owners[holders[parts[k][0]]] for k in sorted(pair)])
-    if unit == "record" and len(rows):
-        # These ignore their index. One that stores nothing only makes up random items.
-        for k in (holders[p[0]] for p in parts if len(p) >= _MANY and not np.ptp(contents[p])):
-            if _stores_records(records.sources[k]):
-                raise _given_again([owners[k]])
-        for part in parts:
-            row, source = _oversampled(contents[part]), records.sources[holders[part[0]]]
-            if row is not None and _is_no_chance(records, part[row]) and _stores_records(source):
-                raise _given_again([owners[holders[part[0]]]])
-        classes = np.unique(targets[rows], return_inverse=True)[1]
-        if copies := evenly_copied(contents[rows], classes).tolist():
-            raise _given_again([owners[k] for k in np.unique(holders[rows[copies]])[:2]])
+    for part in np.split(rows, np.flatnonzero(np.diff(holders[rows])) + 1):
+        # A Dataset that stores nothing only makes up random items.
+        holder = holders[part[0]]
+        if _is_oversampled(records, part, contents) and _stores_records(records.sources[holder]):
+            raise _given_again([owners[holder]])
+    classes = np.unique(targets[rows], return_inverse=True)[1]
+    if copies := evenly_copied(contents[rows], classes).tolist():
+        raise _given_again([owners[k] for k in np.unique(holders[rows[copies]])[:2]])
 
 
-def _oversampled(contents: np.ndarray) -> int | None:
-    """The place of an item that comes often, if far too few come rarely for that to be chance."""
-    _, first, counts = np.unique(contents, return_index=True, return_counts=True)
+def _is_oversampled(records: LazyRecords, rows: np.ndarray, contents: np.ndarray) -> bool:
+    """Whether an item comes often, and far too few come rarely for that to be chance."""
+    _, first, counts = np.unique(contents[rows], return_index=True, return_counts=True)
+    if len(counts) == 1:  # The Dataset ignores its index.
+        return len(rows) >= _MANY
     often, rarely = (counts >= _OFTEN).sum(), ((counts > 1) & (counts < _OFTEN)).sum()
-    return int(first[counts.argmax()]) if len(counts) > 1 and often > 2 * rarely else None
+    return bool(often > 2 * rarely) and _is_no_chance(records, rows[first[counts.argmax()]])
 
 
 def _is_no_chance(records: LazyRecords, row: int) -> bool:
@@ -98,41 +165,38 @@ def _stores_records(source: Any) -> bool:
     return any(length_hint(store) >= _MANY for store in stores)
 
 
-def _given_again(owners: list[str]) -> DataError:
+def _given_again(owners: list[str], otherwise: str = _COPIES) -> DataError:
     return DataError(
         f"a record is given more than once, at {' and '.join(owners)}, so its guarantee would not "
         "hold. Give each row to one client, once. To oversample a class, weight its loss by a "
         "public constant, never by private counts. To augment a record in several ways, use random "
-        f"transforms and training.views. {_COPIES}"
+        f"transforms and training.views. {otherwise}"
     )
 
 
-def _contents(inputs: Any) -> np.ndarray:
-    if isinstance(inputs, LazyRecords):
-        return inputs.hashes[:, 0]
-    rows = inputs.reshape(len(inputs), inputs.shape[1:].numel())
-    return hashes(np.ascontiguousarray(rows.numpy()))
+def _contents(values: Any, part: int) -> np.ndarray:
+    """A hash of each record's inputs (part 0) or target (part 1)."""
+    return values.hashes[:, part] if isinstance(values, LazyRecords) else row_hashes(values.numpy())
 
 
-def _reached(scans: list[LazyRecords]) -> dict[int, np.ndarray]:
+def _reached(scans: list[LazyRecords], trails: list[Trail | None]) -> dict[int, np.ndarray]:
     """By holder, the places of what the scan's reads reached, through wrappers of any class."""
-    readers = [reader for scan in scans for reader in scan.readers]
-    holders = np.repeat(range(len(readers)), [len(s) for scan in scans for s in scan.sources])
+    sizes = [len(source) for scan in scans for source in scan.sources]
+    holders = np.repeat(range(len(sizes)), sizes)
     targets = np.concatenate([scan.hashes[:, 1] for scan in scans])
     places, by_dataset = np.zeros(len(holders), np.uint64), dict[int, list[Any]]()
-    for holder, reader in enumerate(readers):
-        if reader:
-            for row, origin in enumerate(reader.origins, int(np.searchsorted(holders, holder))):
-                if origin:
-                    by_dataset.setdefault(id(origin.data), []).append((row, origin))
-            reader.origins = []
+    for holder, trail in enumerate(trails):
+        first = int(holders.searchsorted(holder))
+        for row, origin in enumerate(trail.origins if trail else (), first):
+            if origin:
+                by_dataset.setdefault(id(origin.data), []).append((row, origin))
     for reads in by_dataset.values():
         rows, origins = map(list, zip(*reads, strict=True))
         # An item that serves records with different targets is an entry of a lookup table.
         pairs = set(zip((origin.row for origin in origins), targets[rows].tolist(), strict=True))
         if len(pairs) == len(dict(pairs)):
             places[rows] = places_in(origins)
-    own = np.split(places, np.searchsorted(holders, range(1, len(readers))))
+    own = np.split(places, np.searchsorted(holders, range(1, len(sizes))))
     return {k: found[found != 0] for k, found in enumerate(own) if found.any()}
 
 
@@ -190,6 +254,10 @@ def _columns(inputs: Any, targets: Any, alive: list[Any]) -> list[Any]:
             ends = (end(frame.columns, key=str) for end in (min, max))
             alive += (frame.get_column(name).to_numpy() for name in ends)
             return alive[-2:]
+    return _inputs(inputs, targets)
+
+
+def _inputs(inputs: Any, targets: Any) -> list[Any]:
     if isinstance(inputs, Mapping):
         return [inputs[name] for name in sorted(inputs)] or [()]
     return list(inputs) if is_several(inputs, targets) else [inputs]

@@ -204,8 +204,9 @@ def _prepare(
             import_callable(config.model) if ":" in config.model and not callable(model) else model
         )
         before = Snapshot(changeable((own, loss)))  # A Dataset may run the model on its records.
+        unstated = {} if "unit" in config.model_fields_set else {"unit": None}
         try:
-            data = from_clients(clients, test, **units(config, resume))
+            data = from_clients(clients, test, **units(config, resume) | unstated)
         finally:
             before.restore()
     elif test is not None:

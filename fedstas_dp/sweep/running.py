@@ -210,12 +210,12 @@ def _identities(supplied: dict[str, Any], varied: set[str]) -> dict[str, str]:
 
 
 def _identity(name: str, value: Any) -> str:
-    from fedstas_dp.data.records import FederatedData, evaluation_digest, from_clients
+    from fedstas_dp.data.records import FederatedData, clients_digest, evaluation_digest
 
     if isinstance(value, FederatedData):
         return value.records.digest() + evaluation_digest(value.public)
     if name in ("clients", "test"):
-        return from_clients(value if name == "clients" else [value], unit="client").records.digest()
+        return clients_digest(value if name == "clients" else [value])
     if name == "table":
         from fedstas_dp.data.frames import as_arrow
         from fedstas_dp.data.table_file import read_typed

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from collections import OrderedDict
 from contextlib import nullcontext
 from decimal import Decimal
@@ -6,6 +8,7 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,10 +18,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import fedstas_dp
 from fedstas_dp.config.data import DataConfig
+from fedstas_dp.data import shelf
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.lazy import LazyRecords, form
 from fedstas_dp.data.load import load
-from fedstas_dp.data.records import from_clients
+from fedstas_dp.data.records import clients_digest, from_clients
 from fedstas_dp.errors import DataError
 from privacy.subsets import repeats
 
@@ -98,7 +102,7 @@ class Jittered(torch.utils.data.IterableDataset):
 def test_a_streams_draws_do_not_follow_the_users_seed():
     def digest():
         torch.manual_seed(0)
-        return from_clients([Jittered()]).records.digest()
+        return from_clients([Jittered()], unit="record").records.digest()
 
     assert digest() != digest()
 
@@ -229,13 +233,19 @@ def test_a_cache_of_recent_items_keeps_each_under_its_own_key():
         assert all(np.array_equal(item, first[row]) for row, item in cache.items())
 
 
-def test_a_test_set_is_not_read_once_private_records_have_changed_it():
-    shift = np.zeros(3)
-    held = from_clients([Served(lambda x, row: x[row])], Served(lambda x, row: x[row] + shift, 1))
-    held.public.test[0].targets()
-    shift += 1
-    with pytest.raises(DataError, match="has changed since private records"):
-        held.public.test[0].targets()
+@pytest.mark.parametrize("room", [1, 1 << 20])
+def test_a_test_set_is_not_read_once_a_private_record_has_been(monkeypatch, room):
+    monkeypatch.setattr(shelf, "MOST_IN_MEMORY", room)
+    reads = []
+
+    def noting(name):
+        return lambda x, row: (reads.append(name), x[row])[1]
+
+    held = from_clients([Served(noting("private"))], Served(noting("test"), 1)).public.test[0]
+    inputs = held.tensors()[0]
+    assert pickle.loads(pickle.dumps(held.sources[0]))[39][0].tolist() == inputs[39].tolist()
+    assert held.tensors()[0].equal(inputs) and reads == sorted(reads, reverse=True)
+    assert held.sources[0]._file._rolled == (room == 1)
 
 
 def test_a_stream_cannot_change_the_test_set():
@@ -376,15 +386,149 @@ def test_tuple_ids_may_differ_in_one_part():
     assert len(from_clients([(X, Y, ids)], unit="person").records.persons) == 4
 
 
-def test_sliding_windows_are_not_separate_records():
-    series, y = torch.arange(20.0).view(10, 2), torch.tensor(Y)
-    windows = series.unfold(0, 4, 2)
-    for client in (windows, y), (windows.numpy(), y), TensorDataset(windows, y):
+WINDOW_FORMS = [
+    lambda w, y: (w, y),
+    lambda w, y: (w.numpy()[::-1], y),
+    lambda w, y: (list(w), y),
+    lambda w, y: ({"series": w, "age": y.clone()}, y),
+    TensorDataset,
+    lambda w, y: Subset(TensorDataset(w, y), [3, 1, 0]),
+    lambda w, y: ConcatDataset([TensorDataset(w, y)]),
+    lambda w, y: Mine(lambda s, k: (torch.from_numpy(s.w[k]), 0), 4, w=w.numpy()),
+]
+
+
+@pytest.mark.parametrize("given", WINDOW_FORMS)
+def test_sliding_windows_are_not_separate_records(given):
+    series, y = torch.arange(60.0).view(20, 3), torch.tensor(Y)
+    for some in series, series[:, 0], series[:, :2], series.T.contiguous().T:
         with pytest.raises(DataError, match="overlap in memory"):
+            from_clients([given(some.unfold(0, 4, 3)[:4], y)])
+        from_clients([given(some.unfold(0, 4, 3)[:4], y)], unit="client")
+        for apart in some.unfold(0, 4, 3)[:4].clone(), some.unfold(0, 4, 4)[:4]:
+            from_clients([given(apart, y)])
+    from_clients([given(series.T.contiguous().T[:4], y)])
+
+
+def test_the_windows_of_a_series_belong_to_one_unit():
+    series = torch.arange(40.0)
+    windows = series.unfold(0, 4, 1)
+    from_clients([(windows[:4], Y, [0] * 4)], (windows[7:11], Y), unit="person")
+    for ids, test in ([0, 0, 1, 1], None), ([0] * 4, (windows[6:10], Y)):
+        with pytest.raises(DataError, match="overlap in memory"):
+            from_clients([(windows[:4], Y, ids)], test, unit="person")
+    for read in [
+        lambda s, k: (s.v[4 * k : 4 * k + 4], s.v[4 * k + 1 : 4 * k + 5]),  # Next-token blocks.
+        lambda s, k: ((s.v + k)[k : k + 4], 0),  # Freed memory is used again.
+        lambda s, k: ((s.v[k : k + 1], s.mask[: k + 2], s.left[k:]), 0),
+    ]:
+        from_clients([Mine(read, 8, v=series, mask=torch.ones(12), left=torch.ones(12))])
+
+
+@pytest.mark.parametrize("unit", ["record", "client"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        torch.tensor,
+        lambda x: list(x.copy()),
+        lambda x: pa.table({"a": x[:, 0] > 0, "b": x[:, 1], "c": x[:, 2] > 0}),
+    ],
+)
+def test_clients_are_compared_by_content_in_any_form(given, unit):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(300, 3)), rng.integers(2, size=300)
+
+    def gather(x, *parts):
+        from_clients([(given(x[part]), y[part]) for part in parts], unit=unit)
+
+    small = [slice(k, k + 2) for k in range(0, 80, 2)]
+    for parts in [slice(200), slice(100, 300)], [slice(300)] * 4, small * 2:
+        with pytest.raises(DataError, match=r"more than once.*own person id"):
+            gather(x, *parts)
+    for common in x.round(), x.round(1), x * 0:
+        gather(common, slice(100), slice(0), slice(100, 300))
+    gather(x, np.tile(np.arange(100), 3), slice(100, 300))
+
+
+def test_a_person_may_have_equal_rows_at_two_clients():
+    x, ids = np.random.default_rng(0).normal(size=(60, 3)), np.arange(60)
+    clients = [(x.copy(), ids % 2, ids) for _ in range(2)]
+    data = from_clients(clients, unit="person", sites_per_person=2)
+    assert len(data.records.inputs) == 120 and clients_digest(clients)
+
+
+def test_a_third_element_needs_a_stated_unit():
+    x, y, ids = torch.tensor(X), torch.tensor(Y), torch.zeros(4)
+    items = Mine(lambda _, k: (x[k], y[k], "one"), 4)
+    for client in (x, y, ids), ({"input": x}, y, ids), TensorDataset(x, y, ids), items:
+        with pytest.raises(DataError, match=r"unit = 'person'.*unit = 'record'"):
             from_clients([client])
-    from_clients([(windows, y, [0] * 4)], unit="person")
-    for apart in windows.clone(), series.unfold(0, 2, 2)[:4], np.asfortranarray(X):
-        from_clients([(apart, y)])
+        from_clients([client], unit="record")
+    settings = {"model": torch.nn.Linear(3, 3), "clients": [(x, y, ids)], "rounds": 1}
+    with pytest.raises(DataError, match="third element"):
+        fedstas_dp.run(**settings)
+    fedstas_dp.run(**settings, unit="record")
+
+
+def rows_of(count, seed=0):
+    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, torch.arange(count) % 2)
+
+
+def other(row, chance, count=40):
+    """An index drawn at random, or else this one. The scan's one draw is above 0.3."""
+    return int(torch.randint(count, ())) if torch.rand(()) < chance else row
+
+
+class Balanced(TensorDataset):
+    def __getitem__(self, row):
+        return super().__getitem__(other(row, 0.2))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda s, k: s.inner[other(k, 0.2)],
+        lambda s, k: (s.inner[k][0] + s.inner[other(k, 0.2)][0], k % 2),
+        lambda s, k: (s.inner[other(k, 1)][0] + s.inner[k][0], k % 2),
+        lambda s, k: (s.inner[k][0] + s.inner[k - 1][0], k % 2),
+        None,
+    ],
+)
+def test_a_wrapper_may_not_serve_another_items_record(read):
+    client = Mine(read, 40, inner=rows_of(40)) if read else Balanced(*rows_of(40).tensors)
+    with pytest.raises(DataError, match="another item serves"):
+        from_clients([client])
+    from_clients([client], unit="client")
+
+
+def test_a_read_that_reaches_another_units_record_contributes_zero(caplog):
+    def read(s, k):
+        return *s.inner[s.swaps.get(k, k)], k // 2
+
+    client = Mine(read, 40, inner=rows_of(40), swaps={})
+    for unit, zero in ("record", [0, 2]), ("person", [2]):
+        records = copy.deepcopy(from_clients([client], unit=unit).records.inputs)
+        records.sources[0].swaps.update({0: 1, 2: -1})
+        records.find_generators()
+        assert [row for row in range(40) if records.read(row) is None] == zero
+    assert "contributes zero: it reads a record of an inner Dataset" in caplog.text
+
+
+def test_items_may_share_the_entries_of_a_lookup_table():
+    ids = np.random.default_rng(0).integers(30, size=(40, 3))
+    for entries in [
+        lambda k: ids[k],
+        lambda k: [k % 2],
+        lambda k: [other(k, 1, 30)],
+        lambda k: [ids[k, other(k, 1, 3)]],
+    ]:
+
+        def read(s, k, entries=entries):
+            return s.inner[k][0] + sum(s.table[j][0] for j in entries(k)), k % 2
+
+        data = from_clients([Mine(read, 40, inner=rows_of(40), table=rows_of(30, 1))])
+        assert all(map(data.records.inputs.read, range(40)))
 
 
 def test_datasets_may_share_a_buffer_a_constant_or_a_lookup_table():
@@ -442,15 +586,16 @@ def test_rows_that_share_memory_are_refused():
         [Jittered()] * 2,
     ]:
         with pytest.raises(DataError, match="more than once, at client 'client-0' and"):
-            from_clients([first, second])
+            from_clients([first, second], unit="record")
         with pytest.raises(DataError, match="in the test set"):
-            from_clients([first], second)
+            from_clients([first], second, unit="record")
 
 
 def test_distinct_rows_of_one_array_may_share_constants():
     mask, label, flat = np.ones((2, 3)), torch.tensor(1).expand(2), torch.arange(5)
+    wide = np.arange(16.0).reshape(4, 4)
     for *clients, test in [
-        [(X[k::2, :2], label) for k in (0, 1)] + [(X[:2, 1:], label)],
+        [(wide[k::2, :2], label) for k in (0, 1)] + [(wide[:2, 2:], label)],
         [(X.T[k : k + 1], [0]) for k in range(3)],
         [({"x": X[k : k + 2], "mask": mask}, label) for k in (0, 2)],
         [(np.broadcast_to(X[0], (2, 3)), label)] * 3,
