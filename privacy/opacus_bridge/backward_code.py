@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from privacy.core.errors import UnaccountableLoop
-from privacy.opacus_bridge.model import graph_of
+from privacy.opacus_bridge.model import graph_of, same
 from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows, foreign_among
 from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced, traced, untraced
 
@@ -74,15 +75,19 @@ def register_hook(tensor: Traced, hook: Callable[[Tensor], Any]) -> Any:
 
 
 def reading_only(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer's or node's hook, refused if it replaces the gradients of several records."""
+    """A layer's or node's hook, refused if it changes the gradients of several records."""
 
     def followed(*args: Any) -> Any:
-        result = hook(*args)
         for trace in _CHECKED:
             trace.note_read()
-            if result is not None and not trace.alone:
-                raise UnaccountableLoop(_REFUSAL)
-        return result
+        if all(trace.alone for trace in _CHECKED):
+            return hook(*args)
+        copies = tree_map_only(Tensor, Tensor.clone, args)
+        returned = hook(*copies) is not None
+        pairs = zip(tree_leaves(args), tree_leaves(copies), strict=True)
+        if returned or not all(given is copy or same(given, copy) for given, copy in pairs):
+            raise UnaccountableLoop(_REFUSAL)
+        return None
 
     return hook if _is_stock(getattr(hook, "func", hook)) else followed
 

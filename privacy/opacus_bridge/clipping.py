@@ -15,10 +15,10 @@ from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.gradients import UNEVEN
 from privacy.opacus_bridge.losses import check_sources
 from privacy.opacus_bridge.model import parameter_uses
-from privacy.opacus_bridge.tracing import Trace, raw, untraced
+from privacy.opacus_bridge.tracing import Trace, raw, stamp, untraced
 
 _GHOST_PASSES = WeakIdKeyDictionary()  # For each gradient tensor, the pass that made it.
-_SAMPLES = WeakIdKeyDictionary()  # For each `grad_sample`, its version after the backward pass.
+_STAMPS = WeakIdKeyDictionary()  # For each `grad_sample` and `summed_grad`, as it was made.
 
 
 class Clipped(NamedTuple):
@@ -31,7 +31,7 @@ class Clipped(NamedTuple):
 class _GhostPass(NamedTuple):
     rows: int
     clip: float
-    version: int
+    stamp: object
 
 
 def clipped_by(optimizer: DPOptimizer) -> Clipped:
@@ -103,14 +103,18 @@ def note_ghost_pass(loss: DPTensorFastGradientClipping) -> None:
     """Mark the gradients that this loss's backward pass has just left."""
     rows, clip = len(loss.loss_per_sample), loss.module.max_grad_norm
     for p in loss.optimizer.params:
-        _GHOST_PASSES[p.grad] = _GhostPass(rows, clip, p.grad._version)
+        _GHOST_PASSES[p.grad] = _GhostPass(rows, clip, stamp(p.grad))
 
 
 def note_samples(optimizer: DPOptimizer, trace: Trace) -> None:
-    """Trace the per-record gradients and their sum, which have no noise, and mark the former."""
-    _replace_raw(optimizer, lambda each: raw(each, trace))
-    for rows in _samples(optimizer):
-        _SAMPLES.setdefault(rows, rows._version)
+    """Trace the per-record gradients and their sum, which have no noise, and mark those it made."""
+
+    def marked(old: torch.Tensor) -> torch.Tensor:
+        if (new := raw(old, trace)) is not old:
+            _STAMPS[new] = stamp(new)
+        return new
+
+    _replace_raw(optimizer, marked)
 
 
 def untrace_samples(optimizer: DPOptimizer) -> None:
@@ -138,13 +142,13 @@ def passes_held(optimizer: DPOptimizer) -> int:
     return unused // max(len(optimizer.params), 1)
 
 
-def samples_unchanged(optimizer: DPOptimizer) -> bool:
-    """Whether the per-record gradients are as they were marked. An edit may mix their rows."""
-    return all(_SAMPLES.get(rows) == rows._version for rows in _samples(optimizer))
+def is_unchanged(optimizer: DPOptimizer, name: str) -> bool:
+    """Whether this attribute of the parameters is as it was marked. An edit may mix records."""
+    return all(_STAMPS.get(each) == stamp(each) for each in _samples(optimizer, name))
 
 
-def _samples(optimizer: DPOptimizer) -> list[torch.Tensor]:
-    found = tree_leaves([getattr(p, "grad_sample", None) for p in optimizer.params])
+def _samples(optimizer: DPOptimizer, name: str = "grad_sample") -> list[torch.Tensor]:
+    found = tree_leaves([getattr(p, name, None) for p in optimizer.params])
     return [rows for rows in found if rows is not None]
 
 
@@ -152,7 +156,7 @@ def _ghost_clipped(optimizer: DPOptimizer) -> Clipped:
     """In ghost mode the loss clips, and the optimizer adds up whatever is in `grad`."""
     for p in optimizer.params:
         noted: Any = None if p.grad is None else _GHOST_PASSES.pop(p.grad, None)
-        if noted is None or noted.version != p.grad._version:
+        if noted is None or noted.stamp != stamp(p.grad):
             raise UnaccountableLoop(
                 "these gradients were not clipped, or have changed since. In ghost mode, call "
                 "backward on the criterion that make_private returns, and then step"

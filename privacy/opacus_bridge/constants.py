@@ -86,7 +86,7 @@ class Constants:
 
     def inherit(self, earlier: "Constants") -> None:
         """What the loop has read or done, it still knows."""
-        for name in "read", "trained", "seen", "clips", "begun", "widths":
+        for name in "read", "trained", "changing", "seen", "clips", "begun", "widths":
             setattr(self, name, getattr(self, name) | getattr(earlier, name))
 
     def is_weight(self, tensor: Tensor) -> bool:

@@ -37,6 +37,7 @@ from privacy.opacus_bridge.tracing import (
     Trace,
     Traced,
     caller,
+    count_write,
     is_narrow,
     is_private,
     note_write,
@@ -187,6 +188,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if gradients and not is_linear(name, gradients, len(inputs) + addends):
         layout = foreign_among(layout) or Mixed(f"`{name}` is not linear in the gradient")
     for each in written:
+        count_write(each)
         if isinstance(layout, Mixed) and isinstance(getattr(each, "_layout", None), Rows):
             trace.overwritten = True
         # Other views of that memory stay right only if each record has stayed in its place.
@@ -278,7 +280,8 @@ def _with_any(call: Call, trace: Trace, layout: Layout, values: list[Any]) -> La
 
 
 def _first_index(call: Call, source: Any) -> Any:
-    return next(iter(call.args["indices"][source[2].axis :]), None)
+    first, *others = call.args["indices"][source[2].axis :] or [None]
+    return None if any(each is first for each in others) else first
 
 
 @torch.compiler.disable

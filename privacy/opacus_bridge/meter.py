@@ -132,7 +132,9 @@ class Meter:
                 "BatchMemoryManager before another client's turn, and call zero_grad"
             )
         _SUMMING.update(dict.fromkeys(optimizer.params, self._summed))
-        edited = not clipping.samples_unchanged(optimizer)
+        if not clipping.is_unchanged(optimizer, "summed_grad"):
+            raise UnaccountableLoop("summed_grad has changed, and may no longer be a clipped sum")
+        edited = not clipping.is_unchanged(optimizer, "grad_sample")
         clipping.untrace_samples(optimizer)
         clipped = clipping.clipped_by(optimizer)
         batches = self.sampler.take(clipped.rows)
@@ -293,6 +295,10 @@ def _check_count_unused(optimizer: DPOptimizer, sampler: WatchedSampler) -> None
 
 
 def _check_optimizer(optimizer: DPOptimizer) -> None:
+    for name in "clip_and_accumulate", "accumulate", "_get_flat_grad_sample":
+        home = getattr(getattr(optimizer, name, None), "__globals__", {}).get("__name__", "")
+        if hasattr(optimizer, name) and not home.startswith("opacus."):
+            raise UnaccountableLoop(f"the optimizer's {name} has been replaced, and may clip less")
     if any(map(tracing.is_narrow, optimizer.params)):
         raise UnaccountableLoop(
             "in half precision, rounding lets one record move the sum by more than the clip. Keep "

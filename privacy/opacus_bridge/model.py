@@ -43,9 +43,9 @@ class Snapshot:
         if (
             all(each.data_ptr() == data.data_ptr() for each, data in self._memory)
             and all(p._version == version for p, version in self._versions)
-            and all(_same(*pair) for pair in self._weights)
+            and all(same(*pair) for pair in self._weights)
             and all(
-                getattr(layer, name).data_ptr() == buffer.data_ptr() and _same(buffer, value)
+                getattr(layer, name).data_ptr() == buffer.data_ptr() and same(buffer, value)
                 for layer, name, buffer, value in self._values
             )
         ):
@@ -59,7 +59,7 @@ class Snapshot:
         raise UnaccountableLoop(WRITTEN)
 
 
-def _same(tensor: Tensor, value: Tensor) -> bool:
+def same(tensor: Tensor, value: Tensor) -> bool:
     return tensor.equal(value) or tensor.allclose(value, 0, 0, equal_nan=True)
 
 

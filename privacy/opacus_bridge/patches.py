@@ -81,6 +81,7 @@ def _wrap_all() -> None:
     _wrap(torch.export.ExportedProgram, "__init__", _export)
     torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
+    torch.get_rng_state = _secret_state
     _wrap(BackwardHook, "__init__", _note_layer_hooks)
     _wrap(BackwardHook, "setup_input_hook", _trace_layer_inputs)
     _wrap(BackwardHook, "setup_output_hook", _pair_with_input)
@@ -157,6 +158,13 @@ def _deep_copy(parameter: torch.nn.Parameter, original: Callable[[], Any]) -> An
 
 def _to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return _TO_DLPACK(tracing.read_copy(data), *args, **kwargs)
+
+
+def _secret_state() -> torch.Tensor:
+    """A checkpoint saves the generators' state, to draw the same masks in the backward pass."""
+    if random_rows.is_open():
+        generators.keep_secret()
+    return torch.random.get_rng_state()
 
 
 def _let_go(wrapper: Any, original: Callable[[], None]) -> None:

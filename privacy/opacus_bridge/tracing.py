@@ -261,6 +261,18 @@ def _last_write(tensor: Tensor) -> _Write | None:
         return getattr(tensor.untyped_storage(), "_private_write", None)
 
 
+def stamp(tensor: Tensor) -> tuple[int, int, int]:
+    """Changes with each write to a traced tensor. torch's own count misses those by `data`."""
+    memory = untraced(tensor).untyped_storage()
+    return tensor._version, memory.data_ptr(), getattr(memory, "_writes", 0)
+
+
+def count_write(tensor: Tensor) -> None:
+    if torch._C._has_storage(tensor):
+        memory: Any = untraced(tensor).untyped_storage()
+        memory._writes = getattr(memory, "_writes", 0) + 1
+
+
 def written_layout(tensor: Tensor, trace: Trace) -> Mixed:
     """The layout, for this batch, of memory that it or another has been written into."""
     write = _last_write(tensor)

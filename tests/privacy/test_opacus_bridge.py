@@ -497,13 +497,10 @@ def test_stock_layers_over_tokens_train(mode):
     assert ledger.charges == 10
 
 
-def test_a_sum_longer_than_clipping_allows_is_refused():
-    loop = Loop()
+def test_a_sum_longer_than_clipping_allows_is_refused(monkeypatch):
+    loop, einsum = Loop(), torch.einsum
     loop.attach(AMPLE)
-    clip = loop.optimizer.clip_and_accumulate
-    loop.optimizer.clip_and_accumulate = lambda: (
-        clip() or loop.optimizer.params[0].summed_grad.add_(100)
-    )
+    monkeypatch.setattr(torch, "einsum", lambda *operands: einsum(*operands) + 100)
     loop.refuses("longer than clipping allows", loop.loader)
 
 

@@ -592,3 +592,56 @@ def test_a_step_does_not_release_the_sum_that_another_optimizer_left_open():
     with pytest.raises(UnaccountableLoop, match="part of its sum"):
         step(optimizer, loader)
     assert ledger.charges == 0
+
+
+EDITS = {
+    "through data": lambda tensor: tensor.data.mul_(2),
+    "assigned to data": lambda tensor: setattr(tensor, "data", 2 * tensor.data),
+    "foreach": lambda tensor: torch._foreach_mul_([tensor], 2),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("name", ["grad_sample", "grad", "summed_grad"])
+def test_a_gradient_with_no_noise_may_not_be_edited(name, edit):
+    loop = Loop(mode="ghost" if name == "grad" else "hooks", alone=name == "summed_grad")
+    with pytest.raises(UnaccountableLoop, match="changed"):
+        for x, y in loop.loader:
+            loop.optimizer.zero_grad()
+            loop.criterion(loop.model(x), y).backward()
+            if (gradient := getattr(loop.net.bias, name)) is not None:
+                EDITS[edit](gradient)
+            loop.optimizer.step()
+    assert loop.ledger.charges == 0
+
+
+def test_clipping_may_not_be_replaced():
+    loop = Loop()
+    clip = loop.optimizer.clip_and_accumulate
+    loop.optimizer.clip_and_accumulate = lambda: clip()
+    loop.refuses("has been replaced", charges=0)
+
+
+def test_a_checkpoint_does_not_bring_back_a_known_seed():
+    def summed():
+        torch.manual_seed(0)
+        loop = Loop()
+
+        def forward(x):
+            hidden = loop.model(x)
+            torch.manual_seed(0)
+            return checkpoint(F.dropout, hidden, use_reentrant=False)
+
+        loop.criterion = lambda out, _: out.sum(1).mean()
+        return loop.train(forward, steps=1).net.weight.summed_grad.tolist()
+
+    assert summed() != summed()
+
+
+def test_a_function_of_the_size_is_found_over_models_that_take_one_step_each():
+    ledger = Ledger(BUDGET)
+    with pytest.raises(UnaccountableLoop, match="size"):
+        for size in range(9, RECORDS):
+            loop = Loop(data=TensorDataset(X[:size].clone(), Y[:size].clone()), budget=ledger)
+            loop.criterion = lambda out, y: F.cross_entropy(out, y) * len(y) ** 0.5
+            loop.train(steps=1)

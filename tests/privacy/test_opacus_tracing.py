@@ -235,6 +235,7 @@ MIXING_LOSSES = {
     "longer table": lambda o, y: (
         each(o, y) * torch.ones(99, 2).cumsum(0).gather(1, y[:, None])[:, 0]
     ).mean(),
+    "diagonal": lambda o, y: o.repeat(1, 9)[(r := torch.arange(len(y))), r].mean(),
     "root": lambda o, y: F.mse_loss(o[:, 0], y.float()).sqrt(),
     "product": lambda o, y: each(o, y).mean() * o.mean(),
     "broadcast": lambda o, y: F.mse_loss(o[:, :1], y.float()),
@@ -572,6 +573,8 @@ def with_backward_code(where):
     layer = nn.Tanh()
     if where == "legacy hook":
         layer.register_backward_hook(lambda _, inputs, __: (clipped(inputs[0]),))
+    elif where == "in place":
+        layer.register_full_backward_hook(lambda _, given, __: (given[0].data.relu_(), None)[1])
     elif where == "layer outside the model":
         layer.register_full_backward_hook(lambda _, inputs, __: (clipped(inputs[0]),))
 
@@ -590,7 +593,16 @@ def with_backward_code(where):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "where", ["legacy hook", "layer outside the model", "node", "tensor", "addend", "saved tensor"]
+    "where",
+    [
+        "legacy hook",
+        "layer outside the model",
+        "in place",
+        "node",
+        "tensor",
+        "addend",
+        "saved tensor",
+    ],
 )
 def test_backward_code_that_mixes_records_needs_batches_of_one(where):
     Loop().refuses("max_physical_batch_size=1", with_backward_code(where))
