@@ -174,6 +174,9 @@ class Constants:
             return None
         before, after = ("sum", "mean") if divides == (size > 1) else ("mean", "sum")
         if layout == Reduced(before) and after == self.reduction:
+            if self.trained and round(times) > 1 and ("tokens", round(times)) not in self.seen:
+                return Mixed("the loss is divided by a changing multiple of the batch's size")
+            self.seen.add(("tokens", round(times)))
             if not certain and (known or not self.trained):  # If a constant, the size comes next.
                 self.seen.add(key)
                 self.size_to_come = True
@@ -217,6 +220,8 @@ def _extent(tensor: Tensor) -> range:
 
 
 def is_declared(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        return value in _PUBLIC
     return fingerprint(value) in _DECLARED
 
 

@@ -71,6 +71,7 @@ class Meter:
             )
         if payer.size is not None:
             _check_count_unused(optimizer, sampler)
+            _check_delta(payer.ledger.terms.budget.delta, sampler.num_samples, payer.size[0])
             records, batch_size = payer.size  # These are Opacus's own formulas.
             sampler.public_count, sampler.steps = records, math.ceil(records / batch_size)
             sampler.sample_rate = 1 / sampler.steps
@@ -141,7 +142,8 @@ class Meter:
         if not all(batch.trace.checked for batch in batches):
             raise UnaccountableLoop(
                 "these gradients are not from a loss that torch operations computed from the "
-                "batch just delivered. Have the loader deliver tensors, at least for the targets"
+                "batch just delivered. Have the loader deliver tensors, at least for the targets. "
+                "Start a total from a term or from 0, and not from a tensor that `+=` writes into"
             )
         if edited and not all(batch.trace.alone for batch in batches):
             raise UnaccountableLoop(
@@ -291,6 +293,17 @@ def _check_count_unused(optimizer: DPOptimizer, sampler: WatchedSampler) -> None
             "len(loader) has been read while it followed the true number of records, which "
             "records= is to hide, and a schedule may have kept it. Read only the private loader's "
             "length, after attach_budget, or use math.ceil(records / batch_size)"
+        )
+
+
+def _check_delta(delta: float, true: int, public: int) -> None:
+    """The guarantee is published, and with it a delta such as `1 / len(data)`."""
+    digits = [math.log10(delta) + power * math.log10(true) for power in (1, 1.1, 1.5, 2)]
+    follows = any(abs(each - round(each)) < 1e-9 for each in digits)
+    if follows and true != public and float(f"{delta:.2g}") != delta:
+        raise UnaccountableLoop(
+            "delta follows the true number of records, which records= is to hide. Take it from "
+            "the public count"
         )
 
 

@@ -28,7 +28,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.hooks import BackwardHook
 
@@ -78,6 +78,7 @@ def _wrap_all() -> None:
         _wrap(owner, "__reduce_ex__", _reduce)
     _wrap(model.WRAPPER, "cleanup" if hasattr(model.WRAPPER, "cleanup") else "_close", _let_go)
     _wrap(torch.jit._recursive, "create_script_module", _script)
+    _wrap(torch.jit, "trace", _trace)
     _wrap(torch.export.ExportedProgram, "__init__", _export)
     torch.Tensor.__setattr__ = tracing.set_attribute  # type: ignore[assignment]
     tracing.Traced.register_hook = backward_code.register_hook  # type: ignore[method-assign, assignment]
@@ -142,10 +143,16 @@ def _load(layer: torch.nn.Module, original: "partial[None]") -> None:
     copies.note_loaded(p for name, p in layer._parameters.items() if prefix + name in state)
 
 
+def _is_shareable(part: Any) -> bool:
+    """Whether a layer or parameter is meant to hold nothing of the records but by noised steps."""
+    return part in FOLLOWED or (isinstance(part, torch.nn.Module) and is_declared(part))
+
+
 def _assign(layer: torch.nn.Module, original: "partial[None]") -> None:
-    if layer in FOLLOWED and (name := original.args[1]) != "max_batch_len":
+    if _is_shareable(layer) and (name := original.args[1]) != "max_batch_len":
         # The mode ends with the batch's iterator, which `next(iter(loader))` drops at once.
-        running = FOLLOWED[layer].meter.sampler.current is not None and bool(running_layers())
+        followed = FOLLOWED.get(layer)
+        running = bool(followed and followed.meter.sampler.current and running_layers())
         saving.note_assignment(layer, name, in_batch=random_rows.is_open() or running)
     original()
 
@@ -175,7 +182,7 @@ def _let_go(wrapper: Any, original: Callable[[], None]) -> None:
 
 def _script(module: torch.nn.Module, original: Callable[[], Any]) -> Any:
     """A model may have run on a private batch since Opacus let go, or be scripted before that."""
-    if any(layer in FOLLOWED for layer in module.modules()):
+    if any(map(_is_shareable, module.modules())):
         saving.clear(module)
     return original()
 
@@ -188,13 +195,28 @@ def _export(program: Any, original: Callable[[], None]) -> None:
 
     original()
     if any(value in FOLLOWED for value in program.state_dict.values()):
+        _refuse_example(program._example_inputs)
         program._example_inputs = tree_map_only(torch.Tensor, zeros, program._example_inputs)
+
+
+def _trace(traced: Any, original: "partial[Any]") -> Any:
+    if isinstance(traced, torch.nn.Module) and any(map(_is_shareable, traced.modules())):
+        _refuse_example((original.args, original.keywords))
+    return original()
+
+
+def _refuse_example(inputs: Any) -> None:
+    if any(isinstance(each, tracing.Traced) for each in tree_leaves(inputs)):
+        raise UnaccountableLoop(
+            "the file would hold the size of this private batch, with no noise. Give an example "
+            "input of a shape that you choose, such as torch.zeros(1, *x.shape[1:])"
+        )
 
 
 def _reduce(owner: Any, original: Callable[[], Any]) -> Any:
     if isinstance(owner, torch.nn.Parameter):
         copies.note_copied(owner)
-    return saving.without_records(owner, original()) if owner in FOLLOWED else original()
+    return saving.without_records(owner, original()) if _is_shareable(owner) else original()
 
 
 def _normalise(layer: torch.nn.Module, original: Callable[[], Any]) -> Any:

@@ -645,3 +645,42 @@ def test_a_function_of_the_size_is_found_over_models_that_take_one_step_each():
             loop = Loop(data=TensorDataset(X[:size].clone(), Y[:size].clone()), budget=ledger)
             loop.criterion = lambda out, y: F.cross_entropy(out, y) * len(y) ** 0.5
             loop.train(steps=1)
+
+
+def test_a_module_that_is_declared_public_is_saved_without_its_last_batch():
+    loop, teacher = Loop(), declare_public(Keeper().requires_grad_(False))
+    loop.train(lambda x: loop.model(x) + teacher(x))
+    assert copy.deepcopy(teacher).last.tolist() == [0]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("how", ["export", "trace"])
+def test_a_private_batch_is_no_example_input(how):
+    loop, batches = Loop(), []
+    net = loop.train(after=lambda x, y: batches.append(x)).model.to_standard_module()
+    with pytest.raises(UnaccountableLoop, match="size of this private batch"):
+        (torch.export.export if how == "export" else torch.jit.trace)(net, (batches[0],))
+
+
+def test_a_sum_over_the_square_of_the_size_is_no_mean():
+    ledger = Ledger(BUDGET)
+    with pytest.raises(UnaccountableLoop, match="size"):
+        for size in 9, 10:
+            loop = Loop(data=TensorDataset(X[:size].clone(), Y[:size].clone()), budget=ledger)
+            loop.criterion = lambda out, y: out.square().sum() / len(y) ** 2
+            loop.train(steps=1)
+
+
+def test_a_public_count_does_not_go_with_a_delta_from_the_true_one():
+    net = nn.Linear(4, 2)
+    _, optimizer, loader = PrivacyEngine().make_private(
+        module=net,
+        optimizer=torch.optim.SGD(net.parameters(), lr=0.1),
+        data_loader=DataLoader(TensorDataset(X, Y), batch_size=4),
+        noise_multiplier=5.0,
+        max_grad_norm=1.0,
+    )
+    size = {"records": 12, "batch_size": 4}
+    with pytest.raises(UnaccountableLoop, match="delta follows"):
+        attach_budget(optimizer, loader, Budget(epsilon=1, delta=0.01 / RECORDS), **size)
+    attach_budget(optimizer, loader, Budget(epsilon=1, delta=0.01 / 12), **size)
