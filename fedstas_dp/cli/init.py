@@ -21,7 +21,10 @@ _KEYS = {
     "client are pooled.",
     "person_column": 'If a person can have several rows, name their id and set unit = "person".',
     "categorical_columns": "Move the columns that hold categories or codes here.",
-    "drop_columns": "Move identifiers here, and whatever is not known at the time of a prediction.",
+    "drop_columns": "Move lasting identifiers here, and whatever is not known at the time of a "
+    "prediction. Take a row number that each export assigns anew out of the file itself: even a "
+    "dropped column helps to decide which rows are held out, and one removed row would move "
+    "all later ones.",
     "numeric_columns": "Numbers and ISO dates. Their scales are found privately.",
 }
 _TEMPLATE = """\

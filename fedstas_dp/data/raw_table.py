@@ -15,6 +15,7 @@ from fedstas_dp.config.data import TableFormat
 from fedstas_dp.config.table_paths import SUFFIXES, suffix
 from fedstas_dp.data import log
 from fedstas_dp.data.table_file import (
+    HIDDEN_INDEX,
     ROW_NUMBERS,
     UNREADABLE,
     Origin,
@@ -181,6 +182,12 @@ def read_raw_table(
             origin, header, table = read_file(path, form, anchors, optional)
         else:
             origin, (header, table) = Origin(path), read_typed(path, form, frame)
+        shown = [  # A stored encoding may have an index among its features.
+            k
+            for k, name in enumerate(header)
+            if not re.fullmatch(HIDDEN_INDEX, name) or column_key(name) in wanted
+        ]
+        header, table = [header[k] for k in shown], table.select(shown)
         for name, value in constants.items():
             if header and name not in header:
                 header.append(name)

@@ -22,6 +22,7 @@ from fedstas_dp.data.encoding import (
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.spelling import canonical
 from fedstas_dp.data.table_file import column_key
+from fedstas_dp.data.table_identity import ROW_NUMBER_ADVICE
 from fedstas_dp.data.text import Text
 from fedstas_dp.errors import DataError
 
@@ -145,9 +146,8 @@ def _learned(public: RawTable, name: str, categorical: bool) -> Number | Categor
         in_file_order = numbers[np.argsort(public.rows)]
         if len(numbers) >= 20 and (np.diff(in_file_order) > 0).all() and not (numbers % 1).any():
             log.warning(
-                "Column %r looks like a row number, and is used as a feature. If it is an "
-                "identifier, name it as data.id_column or add it to data.drop_columns",
-                name,
+                "Column %r looks like a row number, and is used as a feature. %s",
+                *(name, ROW_NUMBER_ADVICE),
             )
         return _standardised(name, numbers, DEVIATIONS)
     values = _seen(public, name)

@@ -26,7 +26,14 @@ from fedstas_dp.data.overlap import (
 from fedstas_dp.data.raw_table import RawTable, read_raw_table, table_files
 from fedstas_dp.data.schema import fit_encoding
 from fedstas_dp.data.spelling import canonical
-from fedstas_dp.data.table_file import NAMING_ROLES, ROW_NUMBERS, column_key, column_roles, stem
+from fedstas_dp.data.table_file import (
+    HIDDEN_INDEX,
+    NAMING_ROLES,
+    ROW_NUMBERS,
+    column_key,
+    column_roles,
+    stem,
+)
 from fedstas_dp.data.table_identity import ids_in, named_in, row_contents
 from fedstas_dp.errors import DataError
 
@@ -46,7 +53,7 @@ def read_table(
         raise DataError(f"data.path: {path} has no rows")
     if whole.names:
         for role, name in column_roles(config):
-            unnamed = re.fullmatch(rf"\d+|{ROW_NUMBERS}", name)
+            unnamed = re.fullmatch(rf"\d+|{ROW_NUMBERS}|{HIDDEN_INDEX}", name)
             if role != "drop_columns" or not unnamed:
                 whole.require(name, f"data.{role}")
     columns = feature_columns(config, whole)
@@ -94,6 +101,11 @@ def read_table(
     else:
         apart = own_clients or unit != "client"
         identities = table_identity.by_content(whole, contents, files, number_copies=apart)
+        dealt = not own_clients and config.simulated_clients > 1
+        # With no public file, a fraction or else the holdout of the evaluation splits the rows.
+        if dealt or not tables or config.public_fraction or config.validation_fraction:
+            checked = columns if public or config.public_fraction else ()  # By `fit_encoding`.
+            table_identity.warn_of_counters(whole, [config.label_column or "", *checked])
     keys = identities
     if config.person_column and (config.public_fraction or config.validation_fraction):
         if row_ids:

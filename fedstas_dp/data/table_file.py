@@ -32,6 +32,7 @@ _ROWS_COMPARED = 1000
 MAX_TEXT_BYTES = 2**31
 MAX_CELLS = 2**28
 ROW_NUMBERS = r"Unnamed: \d+"  # What pandas calls a column with no name.
+HIDDEN_INDEX = r"__index_.*|__null_dask_index__"  # Row numbers that pandas and Dask add.
 UNREADABLE = "\0nested"
 NAMING_ROLES = ("client_column", "person_column", "id_column")
 _NUMBER_OR_DATE = r"\W*\d[\W\detz]*"
@@ -267,7 +268,8 @@ def read_header(path: Path, config: DataConfig) -> list[str]:
             raise DataError(
                 f"{path} may have no header. Give --label-column, --header or --no-header"
             )
-    if len(names := [name for name in names if name and not re.fullmatch(ROW_NUMBERS, name)]) < 2:
+    names = [name for name in names if not re.fullmatch(f"|{ROW_NUMBERS}|{HIDDEN_INDEX}", name)]
+    if len(names) < 2:
         raise DataError(f"{path} does not start with a header. Under a title, give --label-column")
     return names
 
@@ -460,8 +462,6 @@ def read_typed(
             with ParquetFile(path) as file:
                 check_size(path, file.metadata.num_rows * file.metadata.num_columns, 0)
                 table = file.read()
-        kept = [k for k, name in enumerate(table.column_names) if not name.startswith("__index_")]
-        table = table.select(kept)  # Without the row numbers that pandas adds.
         names = [name.strip() for name in table.column_names]
         naming = {column_key(getattr(form, role, None) or "") for role in NAMING_ROLES} - {""}
         for name, column in zip(names, table.columns, strict=True):

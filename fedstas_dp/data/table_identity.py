@@ -13,12 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedstas_dp.config.data import DataConfig, TableFormat
-from fedstas_dp.data import cells
+from fedstas_dp.data import cells, log
 from fedstas_dp.data.identity import Ids, hashes, mix, numbered
 from fedstas_dp.data.raw_table import RawTable
 from fedstas_dp.data.spelling import TRUTHS, canonical, id_text, missing_ids
 from fedstas_dp.data.table_file import column_key
 
+ROW_NUMBER_ADVICE = (
+    "If each export numbers the rows anew, take the column out of the file: in "
+    "data.drop_columns or as data.id_column, it would still let one removed row move all later "
+    "ones. If each number stays with its row for good, name it as data.id_column"
+)
 _MISSING = pa.array(["", *map(str.lower, TableFormat().missing)])
 _THOUSANDS = np.array([float(f"1e{power}") for power in range(-300, 301, 3)])
 
@@ -55,6 +60,23 @@ def by_content(
     copies = -1 - np.arange(len(table))
     copies[repeated] = groups
     return numbered(contents, copies)
+
+
+def warn_of_counters(table: RawTable, but: Iterable[str]) -> None:
+    """Point out the columns, other than these, that count the first rows of each file.
+
+    They stay in the identities, since one row can decide whether a column seems to count.
+    """
+    first = table.select(np.arange(min(len(table), 1000)))
+    within = np.diff(first.files()) == 0
+    for key in sorted(table.names.keys() - map(column_key, but)) if within.sum() >= 20 else ():
+        numbers = cells.plain_numbers(first.text(key))
+        if numbers is not None and (numbers[1:] == numbers[:-1] + 1)[within].all():
+            log.warning(
+                "Column %r counts the rows, and so helps to decide which are public, held out or "
+                "dealt to a client. %s",
+                *(table.names[key], ROW_NUMBER_ADVICE),
+            )
 
 
 def ids_in(table: RawTable, name: str | None) -> Ids | None:

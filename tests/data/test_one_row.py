@@ -16,6 +16,7 @@ from fedstas_dp.config.data import DataConfig
 from fedstas_dp.data.load import load
 from fedstas_dp.data.records import from_clients
 from fedstas_dp.data.table import read_rows
+from fedstas_dp.data.table_file import read_header
 from fedstas_dp.errors import ConfigError, DataError, RunError
 
 TABLE = {"name": "table", "label_column": "y", "labels": "0,1", "clients": 1}
@@ -290,3 +291,32 @@ def test_a_public_file_must_show_whose_rows_it_holds(tmp_path, key):
         load(config, 0, unit="person")
     public.write_text("p,x,y\n,1,0\nc,2,1")
     assert len(load(config, 0, unit="person").public.test[1]) == 2
+
+
+@pytest.mark.parametrize("name", ["__null_dask_index__", "__index_level_0__"])
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_stored_index_is_no_part_of_a_row(tmp_path, name, kind):
+    rows, path = (
+        pd.DataFrame({"x": np.arange(40) / 7, "y": np.arange(40) % 2}),
+        tmp_path / f"t.{kind}",
+    )
+    plain = read(path, rows).records
+    getattr(rows.assign(**{name: rows.index}), f"to_{kind}")(path, index=False)
+    for dropped in [], [name]:
+        found = read(path, drop_columns=dropped).records
+        assert found.digest() == plain.digest() and (found.identities == plain.identities).all()
+    assert read_header(path, DataConfig(**TABLE, path=path)) == ["x", "y"]
+
+
+def test_a_column_that_counts_the_rows_is_named_where_it_can_move_them(tmp_path, caplog):
+    rows = pd.DataFrame({"x": np.arange(60) / 7, "y": np.arange(60) % 2}).reset_index()
+    rows[50:].to_csv(test := tmp_path / "test.csv", index=False)
+
+    def warned(**settings):
+        caplog.clear()
+        read("frame", rows[:50], **settings)
+        return "'index' counts the rows" in caplog.text and "out of the file" in caplog.text
+
+    assert warned() and warned(drop_columns="index")
+    assert warned(drop_columns="index", test_path=test, clients=2)
+    assert not warned(drop_columns="index", test_path=test) and not warned(id_column="index")
