@@ -13,7 +13,7 @@ from fedstas_dp.data.arrays import array_encoding
 from fedstas_dp.data.benchmarks import is_benchmark
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.identity import Split, hashes, mix, numbered, split_note
-from fedstas_dp.data.overlap import CONTENT, check_read_once, evenly_copied
+from fedstas_dp.data.overlap import CONTENT, check_read_once, copied_parts, evenly_copied
 from fedstas_dp.errors import DataError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -74,7 +74,7 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
                 "name could show that one image is in the data. List the classes in data.labels"
             )
     if unit == "record":
-        _check_not_oversampled([file for file, _ in files], mix(contents, targets), targets)
+        _check_not_copied([file for file, _ in files], contents, targets)
     identities = numbered(contents, None if unit == "client" else mix(contents, targets))
     keys = mix(identities, hashes(map(os.fsencode, labels))[targets])
     chosen, rest = split(identities, config, "public_fraction", keys)
@@ -108,13 +108,22 @@ def read_folders(config: DataConfig, path: Path, unit: Unit, split: Split) -> Da
     )
 
 
-def _check_not_oversampled(files: list[Path], contents: np.ndarray, targets: np.ndarray) -> None:
-    """Refuse a class, or the whole folder, if most of its images were copied equally often."""
+def _check_not_copied(files: list[Path], contents: np.ndarray, targets: np.ndarray) -> None:
+    """Refuse images that were copied equally often, or to another class. Only pixels count."""
     if (copies := evenly_copied(contents, targets)).size:
         raise DataError(
             f"{files[copies[1]]} repeats {files[copies[0]]}, and many other images come "
             f"{len(copies)} times too, so each would count as that many records, and have less "
             "protection. Keep one copy. To oversample a class, weight its loss by a public constant"
+        )
+    classes = [np.flatnonzero(targets == label) for label in np.unique(targets)]
+    if len(classes) > 1 and (pair := copied_parts([contents[rows] for rows in classes])):
+        one, other = (classes[k] for k in sorted(pair))
+        _, first, second = np.intersect1d(contents[one], contents[other], return_indices=True)
+        raise DataError(
+            f"{files[other[second[0]]]} repeats {files[one[first[0]]]}, and these classes share "
+            "other images too, so each would count twice, and have less protection. Keep each "
+            "image in one class folder"
         )
 
 

@@ -419,3 +419,19 @@ def test_panels_and_rows_that_are_equal_by_chance_may_lie_in_keyed_folders():
         load(DataConfig(**data | {"path": f"g{values}"}), 0)
     pd.concat([ROWS.assign(y=0), ROWS.assign(y=1)]).to_parquet("h", partition_cols="y", index=False)
     load(DataConfig(**TABLE, path="h"), 0)
+
+
+@pytest.mark.parametrize(("folder", "copies"), [("all", 120), ("all/a", 40), ("b/more", 40)])
+def test_another_class_hides_no_copy_of_an_image(tmp_path, folder, copies):
+    def save(folder, shades):
+        (tmp_path / folder).mkdir(parents=True)
+        for k, shade in enumerate(shades):
+            Image.new("L", (1, 1), shade).save(f"{folder}/{k}.bmp")
+
+    config = DataConfig(name="images", path=tmp_path, image_size=1)
+    save("a", [*range(60), 254, *[255] * 30])
+    save("b", [*range(60, 120), 254, *[255] * 30])
+    load(config, 0)
+    save(folder, range(copies))
+    with pytest.raises(DataError, match="repeats"):
+        load(config, 0)
