@@ -25,6 +25,12 @@ from fedstas_dp.data.overlap import CONTENT, Marks, mark_row_ids
 from fedstas_dp.data.spelling import ROUNDED_CODE, as_bit, id_text, missing_ids
 from fedstas_dp.errors import DataError
 
+_AS_GIVEN = (
+    "The arrays are taken as given, and their row shape and types are public. The guarantee does "
+    "not cover preparation that looked at other records, such as padding to the longest, one-hot "
+    "columns for the values seen, scaling by the mean, mixing records, or splitting by position."
+)
+
 
 def array_encoding(shape: Sequence[int], labels: Sequence[str], divisor: int) -> dict[str, Any]:
     """How to feed the model and read its outputs, for data that is not a table."""
@@ -104,7 +110,7 @@ def from_arrays(
         identities = array_identities(x, y, unit)
     if config.public_fraction and test:
         raise DataError(f"data.public_fraction is not needed: {path} has test arrays")
-    notes = ["The test arrays are taken as public."] if test else []
+    notes = [_AS_GIVEN, *(["The test arrays are taken as public."] if test else [])]
     keys = identities
     if config.public_fraction or config.validation_fraction:
         if row_ids:

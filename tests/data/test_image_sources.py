@@ -215,3 +215,9 @@ def test_a_split_is_no_class_unless_it_is_declared(tmp_path, names):
 def test_a_train_may_be_a_class(tmp_path):
     assert read(**folders(tmp_path, "car", "train")).public.outputs == 2
     assert read(**folders(tmp_path, "train/steam"), labels="car,train").records.targets.sum() == 4
+
+
+def test_arrays_are_said_to_be_taken_as_given(tmp_path):
+    np.savez(tmp_path / "a.npz", x=PIXELS, y=LABELS % 2)
+    notes = read(name="npz", path=tmp_path / "a.npz", labels="0,1").public.unprotected
+    assert "taken as given" in notes[0] and "padding" in notes[0]
