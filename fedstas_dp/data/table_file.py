@@ -168,7 +168,7 @@ class QuoteCheck:
             return len(fields) == self.width
         text = column_key(fields[self.label])
         plain = column_key(text.replace('"', ""))
-        number = re.fullmatch(r"\W*\d[\W\detz]*", plain)
+        number = re.fullmatch(_NUMBER_OR_DATE, plain)
         return bool(number) or any(each in self.labels for each in (text, plain, f'{plain}"'))
 
 
@@ -275,9 +275,11 @@ def read_header(path: Path, config: DataConfig) -> list[str]:
 
 
 def _may_be_data(names: list[str], rows: list[list[str]]) -> bool:
-    """Whether a name is a number or a date, or comes again as a value of its own column."""
-    numbers = any(re.fullmatch(r"[-+\d.,:/ ]+", name) for name in names)
-    pairs = (pair for cells in rows for pair in zip(names, cells, strict=False))
+    """Whether a name is a number or a date, or comes again in its column with any digits."""
+    value = rf"{_NUMBER_OR_DATE}|[-+.,:/ ]+|[-+]?(nan|inf|infinity)"
+    numbers = any(re.fullmatch(value, column_key(name)) for name in names)
+    top, *below = ([re.sub(r"\d+", "0", cell) for cell in cells] for cells in (names, *rows))
+    pairs = (pair for cells in below for pair in zip(top, cells, strict=False))
     return numbers or any(name and name == cell for name, cell in pairs)
 
 

@@ -44,6 +44,10 @@ def test_only_the_header_counts(text):
     ("text", "options", "message"),
     [
         ("Ann,52,ill\n", [], "no header"),
+        ("1.25e-01,-1.3E+00\n", [], "no header"),
+        ("Ann,2024-03-31T09:00Z\n", [], "no header"),
+        ("Ann,$5\n", [], "no header"),
+        ("Ann,P17\nBo,P204\n", [], "no header"),
         ("Ann,north,ill\nBo,south,well\nCy,east,ill\n", [], "no header"),
         ("1,Ann,52\n", ["--label-column", "1"], "--no-header"),
         ("ill,Ann\n", ["--label-column", "ill", "--labels", "ill,well"], "--no-header"),
