@@ -218,8 +218,11 @@ class Encoding(Settings):
             if not isinstance(path, str | os.PathLike):
                 path, frame = "the data frame", as_arrow(path, form, names)
             files = table_files(Path(path).expanduser()) if frame is None else {Path(path): {}}
+            label = self.label_column
+            numbers = {each.name: () for each in self.features if isinstance(each, Number)}
+            known = {label or "": self.labels, **numbers}
             table = read_raw_table(
-                files, form, names, only=names, optional=self.label_column, frame=frame
+                files, form, names, only=names, optional=label, known=known, frame=frame
             )
         except (OSError, ValidationError) as error:
             raise DataError(f"cannot read {path}: {error}") from None

@@ -18,6 +18,7 @@ from fedstas_dp.data.table_file import (
     HIDDEN_INDEX,
     ROW_NUMBERS,
     UNREADABLE,
+    Known,
     Origin,
     check_size,
     column_key,
@@ -165,6 +166,7 @@ def read_raw_table(
     unused: Collection[str] = (),
     only: Collection[str] = (),
     optional: str | None = None,
+    known: Known | None = None,
     frame: pa.Table | None = None,
 ) -> RawTable:
     """Join files that have the same columns, in any order.
@@ -179,7 +181,7 @@ def read_raw_table(
     cells = size = 0
     for path, constants in files.items():
         if frame is None:
-            origin, header, table = read_file(path, form, anchors, optional)
+            origin, header, table = read_file(path, form, anchors, optional, known or {})
         else:
             origin, (header, table) = Origin(path), read_typed(path, form, frame)
         shown = [  # A stored encoding may have an index among its features.

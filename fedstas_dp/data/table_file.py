@@ -8,7 +8,7 @@ import gzip
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
@@ -37,6 +37,8 @@ UNREADABLE = "\0nested"
 NAMING_ROLES = ("client_column", "person_column", "id_column")
 _NUMBER_OR_DATE = r"\W*\d[\W\detz]*"
 _BYTE_ORDER_MARK = "\ufeff"
+Known = Mapping[str, Collection[str]]
+"""Columns that a model knows to hold numbers, dates or the listed values."""
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))
 
@@ -124,32 +126,47 @@ class QuoteCheck:
     """Tells a cell of several lines from rows that an unclosed quotation mark has swallowed.
 
     A line could be a row if it has `width` fields, and if the one at `label` is a number, a date
-    or among `labels`. It takes `least` such lines to refuse a file.
+    or among `labels`. It takes one such line in `training`, and three in rows to predict for.
     """
 
     origin: Origin
     width: int
     label: int | None = None
     labels: Collection[str] = ()
-    least: int = 1
+    training: bool = True
 
     @classmethod
-    def of(cls, origin: Origin, names: list[str], form: TableFormat) -> "QuoteCheck":
-        if not isinstance(form, DataConfig):  # Rows to predict for have no label to go by.
-            return cls(origin, len(names), least=3)
-        keys, key = list(map(column_key, names)), column_key(form.label_column or "")
-        known = form.labels or form.task == "regression" or form.label_threshold is not None
-        label = keys.index(key) if known and key in keys else None
-        return cls(origin, len(names), label, {*map(column_key, form.labels), *TRUTHS})
+    def of(cls, origin: Origin, names: list[str], form: TableFormat, known: Known) -> "QuoteCheck":
+        """The check that goes by the label, or else by the first of `known` that is in `names`."""
+        if training := isinstance(form, DataConfig):
+            listed = form.labels or form.task == "regression" or form.label_threshold is not None
+            known = {form.label_column or "": form.labels} if listed else {}
+        keys = list(map(column_key, names))
+        for name, values in known.items():
+            if (key := column_key(name)) and key in keys:
+                labels = {*map(column_key, values), *TRUTHS}
+                return cls(origin, len(names), keys.index(key), labels, training)
+        return cls(origin, len(names), training=training)
 
-    def refuse_swallowed(self, first: int, last: int, cells: list[str]) -> None:
-        """Refuse the row on these lines if one of its cells could be several rows."""
-        if self.width > 1 and any(self._holds_rows(cells, k) for k in range(len(cells))):
+    def refuse_swallowed(self, first: int, last: int, cells: list[str]) -> str | None:
+        """Refuse the row on these lines if one of its cells could be several rows.
+
+        Rows to predict for may lack the label that cleared them in training. Where only the
+        number of fields speaks against them, the doubt is returned.
+        """
+        doubt = (
+            f"{self.origin.path}, line {first}: a quotation mark opens a cell that runs on to "
+            f"line {last}, but those lines could be rows of their own."
+        )
+        if (self.training or self.label is not None) and self._swallowed(cells):
             raise DataError(
-                f"{self.origin.path}, line {first}: a quotation mark opens a cell that runs on to "
-                f"line {last}, but those lines could be rows of their own. Close or remove the "
-                "mark. If they are one cell's text, list data.labels or save the table as Parquet"
+                f"{doubt} Close or remove the mark. If they are one cell's text, "
+                f"{'list data.labels or ' * self.training}save the table as Parquet"
             )
+        return doubt if not self.training and replace(self, label=None)._swallowed(cells) else None
+
+    def _swallowed(self, cells: list[str]) -> bool:
+        return self.width > 1 and any(self._holds_rows(cells, k) for k in range(len(cells)))
 
     def _holds_rows(self, cells: list[str], place: int) -> bool:
         """Whether most lines of this cell, with the cells before and after it, could be rows."""
@@ -161,7 +178,7 @@ class QuoteCheck:
         rows = [self._is_row(fields) for fields in lines if "".join(fields).strip()]
         if not (self._is_row(opening[:width]) or self._is_row(opening[-width:])):
             rows.append(False)  # The text after the mark may hold delimiters.
-        return sum(rows) >= self.least and sum(rows) > len(rows) / 2
+        return sum(rows) >= (1 if self.training else 3) and sum(rows) > len(rows) / 2
 
     def _is_row(self, fields: list[str]) -> bool:
         if len(fields) != self.width or self.label is None:
@@ -173,7 +190,7 @@ class QuoteCheck:
 
 
 def read_file(
-    path: Path, form: TableFormat, anchors: Collection[str], optional: str | None = None
+    path: Path, form: TableFormat, anchors: Collection[str], optional: str | None, known: Known
 ) -> tuple[Origin, list[str], pa.Table]:
     """The file's column names ("" where it gives none) and its cells.
 
@@ -195,7 +212,7 @@ def read_file(
         names = given
     elif not form.header and origin.worksheet is not None:
         _check_width(origin)
-    table = _read_text(origin, len(names), QuoteCheck.of(origin, names, form))
+    table = _read_text(origin, len(names), QuoteCheck.of(origin, names, form, known))
     if names and form.header and isinstance(form, DataConfig):
         _check_header(origin, names, form, lambda k: table[k][:_ROWS_COMPARED].to_pylist())
     return origin, names, table
@@ -405,7 +422,7 @@ def _has_odd_quotes(table: pa.Table) -> bool:
 def _strict_batches(
     origin: Origin, schema: pa.Schema, check: QuoteCheck
 ) -> Iterator[pa.RecordBatch]:
-    rows, width = origin.rows(strict=True), len(schema)
+    rows, width, warned = origin.rows(strict=True), len(schema), False
     while block := list(islice(rows, 1 + 2**18 // width)):
         for line, last, cells in block:
             if len(cells) != width:
@@ -414,8 +431,9 @@ def _strict_batches(
                     f"{origin.path}, line {line}: {len(cells)} fields where {width} were "
                     f"expected{spanned}"
                 )
-            if last > line:
-                check.refuse_swallowed(line, last, cells)
+            if last > line and (doubt := check.refuse_swallowed(line, last, cells)) and not warned:
+                log.warning("%s It was read as one cell, as is any later one like it", doubt)
+                warned = True
         stripped = (map(str.strip, cells) for *_, cells in block)
         yield pa.record_batch(list(zip(*stripped, strict=True)), schema=schema)
 

@@ -214,3 +214,22 @@ def test_a_model_that_ends_in_softmax_is_read_as_probabilities(holdout):
     log_loss = result.report.performance.scores["log_loss"].value
     assert log_loss == pytest.approx(result.scores["loss"], abs=0.2 if holdout else 1e-4)
     assert result.scores["loss"] < 0.35  # A softmax of probabilities costs at least 0.55.
+
+
+def test_text_of_several_lines_is_told_from_swallowed_rows(classifier, tmp_path, caplog):
+    letter, path = (
+        "Hello,\nMy card is lost, please help.\nThanks,\nRegards,\nAnn",
+        tmp_path / "t.csv",
+    )
+    rows = pd.DataFrame({"note": [letter, *["ok"] * 99], "y": ["no", "yes"] * 50, "id": "a"})
+    rows[["note", "y"]].to_csv(path, index=False)
+    data = {"name": "table", "path": path, "label_column": "y", "labels": "no,yes"}
+    result = fedstas_dp.run(data=data | {"categorical_columns": "note"}, rounds=1, noise_seed=0)
+    for other in "y", "id":
+        rows[["note", other]].to_csv(path, index=False)
+        assert result.predict(path).equals(result.predict(rows))
+    assert "read as one cell" in caplog.text
+    for model, header, cell in (result, "note,y", "yes"), (classifier, "ward,age", 50):
+        path.write_text(f'{header}\n"a,{cell}\n' + f"b,{cell}\n" * 3 + f'a",{cell}\n')
+        with pytest.raises(fedstas_dp.InputError, match="line 2: a quotation mark"):
+            model.predict(path)
