@@ -121,10 +121,10 @@ def from_arrays(
 
     protected: Marks = {}
     published: Marks = {}
-    if unit == "person":
-        protected["person"] = identities[rest]
+    if unit == "person" and person_ids:
+        protected["person"] = person_ids.named(rest)
     if row_ids:
-        mark_row_ids(protected, row_ids.named(rest))
+        mark_row_ids(protected, row_ids, rest)
     for kind in protected:
         name = f"{config.person_column if kind == 'person' else config.id_column}_test"
         if test and (kind == "person" or name.lower() in found):

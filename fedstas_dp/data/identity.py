@@ -23,6 +23,7 @@ from xxhash import xxh3_64_intdigest
 
 from fedstas_dp.config.data import DataConfig, Unit
 from fedstas_dp.data import log
+from fedstas_dp.data.spelling import as_binary
 from fedstas_dp.errors import DataError
 
 RESPELL = (
@@ -181,6 +182,23 @@ def id_hashes(ids: Iterable[str], exact: bool = False) -> np.ndarray:
     return hashes(key.encode(errors="backslashreplace") for key in keys)
 
 
+def id_marks(ids: Iterable[str], exact: bool = False) -> np.ndarray:
+    """Hashes for finding these ids elsewhere. All forms of a UUID share that of its bytes."""
+    return id_hashes((form for each in ids for form in (each, *as_binary(each, exact))), exact)
+
+
+def uuid_twins(ids: Collection[str]) -> Iterator[tuple[int, str, str]]:
+    """Like `twins`, for one UUID as text and as bytes, or with and without hyphens."""
+    lengths = set(map(len, ids))
+    if len(lengths) < 2 or max(lengths) < 32:
+        return
+    first: dict[str, str] = {}
+    for place, value in enumerate(ids):
+        for form in as_binary(value) or [value]:
+            if (twin := first.setdefault(form, value)).casefold() != value.casefold():
+                yield place, twin, value
+
+
 def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, str, str]]:
     """Each id that may or may not respell another: its place, and the two spellings.
 
@@ -190,6 +208,7 @@ def twins(ids: Collection[str], *, merged: bool = True) -> Iterator[tuple[int, s
     """
     if merged and all(map(whole_number, ids)):
         return
+    yield from uuid_twins(ids)
     numbers = sum(bool(_NUMBER.fullmatch(value.casefold())) for value in ids)
     for codes in (True, False) if numbers >= len(ids) / 2 else (True,):
         first: dict[str, str] = {}
@@ -237,8 +256,9 @@ class Ids(NamedTuple):
         return np.array(named, bool)[self.places]
 
     def named(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """The hashes of these rows' ids, but for the missing ones."""
-        return self.hashes()[rows][self.present()[rows]]
+        """The `id_marks` of these rows' ids, but for the missing ones."""
+        places = self.places[rows][self.present()[rows]]
+        return id_marks((self.spellings[k] for k in np.unique(places).tolist()), self.exact)
 
 
 def by_ids(persons: Ids | None, rows: Ids | None, unit: Unit) -> np.ndarray:
@@ -250,6 +270,8 @@ def by_ids(persons: Ids | None, rows: Ids | None, unit: Unit) -> np.ndarray:
         ids.refuse(ids.places == k, f"may or may not be the person {twin!r}. {RESPELL}")
     identities = ids.hashes()
     if rows and unit == "record":
+        for k, twin, _ in () if rows.exact else uuid_twins(rows.spellings):
+            rows.refuse(rows.places == k, f"is the UUID {twin!r} in another form. Use one form")
         again = rows.present()
         again[np.unique(rows.hashes() if persons else identities, return_index=True)[1]] = False
         rows.refuse(

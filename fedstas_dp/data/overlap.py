@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import rel_entr
 
 from fedstas_dp.data import log
-from fedstas_dp.data.identity import mix
+from fedstas_dp.data.identity import Ids, mix
 from fedstas_dp.errors import DataError
 
 Marks = dict[str, np.ndarray]
@@ -144,10 +144,11 @@ def check_not_copied(
         )
 
 
-def mark_row_ids(protected: Marks, ids: np.ndarray) -> None:
-    """Add the private rows' ids, unless they only number the rows of each person or client."""
-    if protected.keys() <= set(ROWS) or len(np.unique(ids)) == len(ids):
-        protected["row id"] = ids
+def mark_row_ids(protected: Marks, ids: Ids, rows: np.ndarray) -> None:
+    """Add these rows' ids, unless they only number the rows of each person or client."""
+    own = ids.hashes()[rows][ids.present()[rows]]
+    if protected.keys() <= set(ROWS) or len(np.unique(own)) == len(own):
+        protected["row id"] = ids.named(rows)
 
 
 def check_apart(protected: Marks, public: Marks, where: str) -> None:
@@ -156,13 +157,13 @@ def check_apart(protected: Marks, public: Marks, where: str) -> None:
         if kind in ROWS:
             least = _FEW if kind == CONTENT and CELLS in public else 0
             check_not_copied(protected[kind], public[kind], where, kind == CONTENT, least)
-        elif shared := np.isin(public[kind], protected[kind]).sum():
+        elif np.isin(public[kind], protected[kind]).any():
             numbers = (
                 ". If the two only number their own rows, a row number is no lasting id: leave "
                 "data.id_column unset and drop that column, or take it out of the public data"
             )
             raise DataError(
-                f"{where} is public, but {shared:,} of its rows have a {kind} of the private data, "
+                f"{where} is public, but it holds a {kind} of the private data, "
                 f"which then cannot be protected. Keep each {kind} in one of the two"
                 + numbers
                 * (kind == "row id")

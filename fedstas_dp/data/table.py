@@ -13,7 +13,7 @@ from fedstas_dp.config.table_paths import is_client_folder
 from fedstas_dp.data import client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
-from fedstas_dp.data.identity import Split, by_ids, id_hashes, mix, split_note
+from fedstas_dp.data.identity import Split, by_ids, id_hashes, id_marks, mix, split_note
 from fedstas_dp.data.overlap import (
     CELLS,
     CONTENT,
@@ -144,17 +144,17 @@ def read_table(
         client_list.check_not_ids(clients, own, config.exact_ids, unit)
 
     protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest]}
-    if unit == "person":
-        protected["person"] = identities
+    if unit == "person" and person_ids:
+        protected["person"] = person_ids.named(rest)
     elif unit == "client" and clients:
         holding = np.unique(clients.owners[clients.owners >= 0])
-        protected["client"] = id_hashes(clients.names)[holding]
+        protected["client"] = id_marks(clients.names[k] for k in holding)
         if column := config.client_column:
             listed = private.select(np.flatnonzero(clients.owners >= 0))
             for key, table in tables.items():
                 _check_apart(listed, table, key, column, "client")
     if row_ids:
-        mark_row_ids(protected, row_ids.named(rest[clients.owners >= 0] if clients else rest))
+        mark_row_ids(protected, row_ids, rest[clients.owners >= 0] if clients else rest)
     published = {
         f"data.{key}": _published(config, key, table, private, protected, used)
         for key, table in tables.items()

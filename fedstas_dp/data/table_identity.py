@@ -94,7 +94,7 @@ def ids_in(table: RawTable, name: str | None) -> Ids | None:
 
 
 def named_in(table: RawTable, name: str | None) -> np.ndarray:
-    """The identities that a column holds, if the table has it. An empty cell names nobody."""
+    """The marks of the ids in a column, if the table has it. An empty cell names nobody."""
     return ids.named() if (ids := ids_in(table, name)) else np.zeros(0, np.uint64)
 
 

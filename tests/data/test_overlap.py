@@ -1,5 +1,8 @@
 """One unit under two spellings, in two files, or on both the private and the public side."""
 
+from itertools import permutations
+from uuid import UUID
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -435,3 +438,40 @@ def test_another_class_hides_no_copy_of_an_image(tmp_path, folder, copies):
     save(folder, range(copies))
     with pytest.raises(DataError, match="repeats"):
         load(config, 0)
+
+
+UUIDS = [UUID(bytes=np.random.default_rng(0).bytes(14) + end) for end in (b"ab", b" \t", b"\xff\0")]
+
+
+@pytest.mark.parametrize("source", ["table", "npz"])
+@pytest.mark.parametrize("role", ["person_column", "id_column"])
+def test_a_uuid_is_found_in_public_data_in_any_form(source, role):
+    def read(own, public):
+        rows, test = ROWS[:1].assign(who=[own]), ROWS[1:2].assign(who=[public])
+        rows.to_parquet("t.parquet"), test.to_parquet("test.parquet")
+        np.savez("a.npz", x=[[0]], y=[0], who=[own], x_test=[[1]], y_test=[1], who_test=[public])
+        data = {"name": "npz", "path": "a.npz", "labels": "0,1"}
+        data = (
+            TABLE | {"path": "t.parquet", "test_path": "test.parquet"}
+            if source == "table"
+            else data
+        )
+        load(DataConfig(**data, **{role: "who"}), 0, unit="record" if "id" in role else "person")
+
+    read(UUIDS[0].bytes, str(UUIDS[1]))
+    for one in UUIDS:
+        for pair in permutations([one.bytes, str(one).upper(), one.hex], 2):
+            with pytest.raises(DataError, match="cannot be protected"):
+                read(*pair)
+
+
+def test_one_uuid_in_two_forms_is_not_two_units():
+    for source in "table", "npz", "tensors":
+        by_ids(source, [str(UUIDS[0]), UUIDS[1].hex])
+        with pytest.raises(DataError, match="may or may not be"):
+            by_ids(source, [str(UUIDS[0]), UUIDS[0].hex])
+    with pytest.raises(DataError, match="may or may not be"):
+        by_ids("tensors", [UUIDS[1]], [UUIDS[1].bytes])
+    config = DataConfig(**TABLE, path="frame", id_column="id")
+    with pytest.raises(DataError, match="in another form"):
+        load(config, 0, table=ROWS[:2].assign(id=[UUIDS[1].bytes, str(UUIDS[1])]))
