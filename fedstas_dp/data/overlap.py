@@ -18,6 +18,8 @@ CONTENT, CELLS = ROWS = "content", "cells"
 
 Other columns can hide a copy, as the name of a split does, or show one, as a row number does.
 """
+COLUMNS = "columns"
+"""Beside a table's marks, a hash of each kind and its columns. Only equal ones can be compared."""
 _FEW = 20
 _HASH = re.compile(r"[0-9a-f]{30}")
 
@@ -157,7 +159,7 @@ def check_apart(protected: Marks, public: Marks, where: str) -> None:
         if kind in ROWS:
             least = _FEW if kind == CONTENT and CELLS in public else 0
             check_not_copied(protected[kind], public[kind], where, kind == CONTENT, least)
-        elif np.isin(public[kind], protected[kind]).any():
+        elif kind != COLUMNS and np.isin(public[kind], protected[kind]).any():
             numbers = (
                 ". If the two only number their own rows, a row number is no lasting id: leave "
                 "data.id_column unset and drop that column, or take it out of the public data"

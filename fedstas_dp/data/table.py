@@ -13,9 +13,10 @@ from fedstas_dp.config.table_paths import is_client_folder
 from fedstas_dp.data import client_list, table_identity
 from fedstas_dp.data.dataset import Dataset
 from fedstas_dp.data.frames import as_arrow
-from fedstas_dp.data.identity import Split, by_ids, id_hashes, id_marks, mix, split_note
+from fedstas_dp.data.identity import Split, by_ids, hashes, id_hashes, id_marks, mix, split_note
 from fedstas_dp.data.overlap import (
     CELLS,
+    COLUMNS,
     CONTENT,
     Marks,
     check_files_differ,
@@ -155,6 +156,7 @@ def read_table(
                 _check_apart(listed, table, key, column, "client")
     if row_ids:
         mark_row_ids(protected, row_ids, rest[clients.owners >= 0] if clients else rest)
+    protected[COLUMNS] = _columns_behind(protected, config, whole, used)
     published = {
         f"data.{key}": _published(config, key, table, private, protected, used)
         for key, table in tables.items()
@@ -247,7 +249,17 @@ def _published(
     for keys in [*compared, common - by_folder] if by_folder else compared:
         ours, theirs = (row_contents(table, keys) for table in (private, public))
         check_not_copied(ours, theirs, f"data.{key}", warn=False)
-    return marks
+    return marks | {COLUMNS: _columns_behind(marks, config, public, used)}
+
+
+def _columns_behind(
+    marks: Marks, config: DataConfig, table: RawTable, used: set[str]
+) -> np.ndarray:
+    """The value of COLUMNS. A ledger's runs all have the same columns for persons and clients."""
+    keys: dict[str, Any] = {CONTENT: used, CELLS: table.names, "person": (), "client": ()}
+    if len(marks.get("row id", ())):
+        keys["row id"] = [column_key(config.id_column or "")]
+    return hashes(ascii((kind, sorted(keys[kind]))).encode() for kind in keys if kind in marks)
 
 
 def _check_apart(

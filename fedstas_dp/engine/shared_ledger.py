@@ -7,7 +7,8 @@ on a user's data take turns, and before each one every client takes the largest 
 
 An edit could also make a protected row public. The first run's public rows are therefore stored,
 and no later run takes any other row as public. Nor may it name anything as public that an earlier
-run protected: `LEDGER.protected` holds hashes of those files, rows and units.
+run protected: `LEDGER.protected` holds hashes of those files, rows and units, and of the columns
+that they were taken from. A new public table that cannot be compared with them is refused.
 """
 
 import hashlib
@@ -33,7 +34,7 @@ from fedstas_dp.data.arrays import row_hashes
 from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import CONTENT, ROWS, Marks, share_rows
+from fedstas_dp.data.overlap import CELLS, COLUMNS, CONTENT, ROWS, Marks, share_rows
 from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
@@ -55,6 +56,7 @@ from privacy.core.scope import Scope
 
 log = logging.getLogger(__name__)
 _HASHED = "a simulated partition with hash"
+_SEEN = "public table"
 
 
 class _Stored(BaseModel):
@@ -166,7 +168,9 @@ def open_shared(
     else:
         total = old.terms.budget
     records, placed = placement(config, data), _placed(config, data)
-    protected = _protected(path, old, _marked(data, placed)) if placed else None
+    protected = (
+        _protected(path, _earlier_marks(path, old), _marked(data, placed)) if placed else None
+    )
     if old is not None:
         theirs = old.terms.scope
         # A charge covers `sites_per_person` clients, so charges for another number do not add up.
@@ -198,9 +202,8 @@ def check_charged(path: Path, folders: Sequence[Path]) -> None:
     _check_holds(shared, runs, path, "this sweep has made, so going on")
 
 
-def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
-    """The marks of what this run or an earlier one protects. None of it may be public now."""
-    stored, nothing = Path(f"{path}.protected"), np.zeros(0, np.uint64)
+def _earlier_marks(path: Path, old: Ledger | None) -> Marks:
+    stored = Path(f"{path}.protected")
     spent = old is not None and old.charges
     if old is not None and spent and _stored(old) and not stored.exists():  # Version 1 had none.
         raise LedgerError(
@@ -208,9 +211,14 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
             "must move with the ledger. Restore it"
         )
     try:
-        marks = load_file(stored) if spent and stored.exists() else {}
+        return load_file(stored) if spent and stored.exists() else {}
     except SafetensorError:
         raise LedgerError(f"{stored} is damaged. Restore it") from None
+
+
+def _protected(path: Path, marks: Marks, placed: Placement) -> Marks:
+    """The marks of earlier runs, with this one's. Nothing that they protect may be public now."""
+    marks, nothing = dict(marks), np.zeros(0, np.uint64)
     advice = "the total would no longer cover it. Take public or test data from elsewhere"
     files = {mark: file for file in placed.public_files for mark in _marks(file)}
     if both := files.keys() & marks.get("file", nothing).tolist():
@@ -219,7 +227,7 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
             f"{path} protected that file or a copy of it, and {advice}"
         )
     public = [*placed.published, {"file": np.fromiter(files, np.uint64)}]
-    pairs = (pair for each in placed.published for pair in each.items())
+    pairs = (pair for each in placed.published for pair in each.items() if pair[0] != COLUMNS)
     for kind, found in sorted(pairs, key=lambda pair: pair[0] in ROWS):
         earlier = marks.get(kind, nothing)
         where = f"The public data, against the earlier runs on {path}" if kind == CONTENT else None
@@ -237,12 +245,31 @@ def _protected(path: Path, old: Ledger | None, placed: Placement) -> Marks:
             f"public ones, as in a cross-validation, and {advice}"
         )
     own = np.fromiter((mark for file in placed.private_files for mark in _marks(file)), np.uint64)
-    for kind, found in (placed.protected | split | {"file": own}).items():
+    rows = {kind: found for kind, found in placed.protected.items() if kind != COLUMNS}
+    for kind, found in (rows | split | {"file": own}).items():
         found = found[~np.isin(found, np.concatenate([each.get(kind, nothing) for each in public]))]
         earlier = marks.get(kind, nothing)
         found = found[~np.isin(found, earlier)]  # `share_rows` counts the copies within one run.
         marks[kind] = np.sort(np.append(earlier, found if kind in ROWS else np.unique(found)))
-    return marks
+    return marks | _column_marks(path, marks, placed)
+
+
+def _column_marks(path: Path, earlier: Marks, placed: Placement) -> Marks:
+    """A table's columns, and the public tables so far. A new one must be comparable with each run."""
+    own = placed.protected.get(COLUMNS)
+    runs = [found for kind, found in earlier.items() if kind.startswith(COLUMNS)]
+    seen = earlier.get(_SEEN, np.zeros(0, np.uint64))
+    for table in (each for each in placed.published if COLUMNS in each):
+        whole = mix(table[CELLS], _SEEN).sum(keepdims=True)
+        if whole not in seen and not all(np.isin(table[COLUMNS], run).any() for run in runs):
+            raise LedgerError(
+                f"the public or test data is new to {path}, and has other columns than an earlier "
+                "run on it, so rows that were protected then could be public now unnoticed. Use a "
+                "file that the ledger has had as public, or that run's columns, or no public file. "
+                "To allow such changes, name the same data.id_column in every run and file"
+            )
+        seen = np.union1d(seen, whole)
+    return {_SEEN: seen} | ({} if own is None else {f"{COLUMNS} {own.sum()}": own})
 
 
 def _split_marks(placed: Placement) -> Marks:

@@ -308,3 +308,41 @@ def test_a_run_resumes_after_another_has_added_a_client(shared, tmp_path):
     resumed.charge([1], RELEASE)
     spend = resumed.spend(1)
     assert spend <= shared(**data, client_names="s0,s1,s2").spends().min()
+
+
+@pytest.fixture
+def with_test(shared, tmp_path):
+    def with_test(rows, public, header="id,site,x,y", test_header=None, **data):
+        def lines(rows, header):
+            return [",".join(f"{row},1".split(",")[: header.count(",") + 1]) for row in rows]
+
+        path, test_header = tmp_path / "test.csv", test_header or header
+        path.write_text("\n".join([test_header, *lines(public, test_header)]))
+        data |= {"public_fraction": None, "labels": "0,1", "client_names": "s0,s1,s2"}
+        ledger = shared(lines(rows, header), header, test_path=path, **NAMED | data)
+        ledger.charge([0], RELEASE)
+
+    return with_test
+
+
+@pytest.mark.parametrize("header", ["id,site,x,y,z", "id,site,w,y"])
+@pytest.mark.parametrize("ids", [(None, None), ("id", None), (None, "id")])
+def test_new_public_rows_that_cannot_be_compared_are_refused(with_test, header, ids):
+    with_test(ROWS[:100], ROWS[150:], id_column=ids[0])
+    with pytest.raises(LedgerError, match="other columns than an earlier run"):
+        with_test(ROWS[50:100], ROWS[:50], header, id_column=ids[1])
+
+
+def test_columns_may_change_under_one_id_column(with_test):
+    with_test(ROWS[:100], ROWS[150:], id_column="id")
+    with_test(ROWS[:100], ROWS[140:], "id,site,x,y,z", id_column="id")
+    with pytest.raises(LedgerError, match="holds a row id"):
+        with_test(ROWS[50:100], ROWS[:50], "id,site,w,y", id_column="id")
+
+
+def test_a_public_table_serves_again_with_other_features(with_test):
+    header = "id,site,x,y,z"
+    with_test(ROWS[:100], ROWS[150:], test_header=header)
+    with_test(ROWS[:100], ROWS[150:][::-1], header)
+    with pytest.raises(LedgerError, match="other columns than an earlier run"):
+        with_test(ROWS[:100], ROWS[140:], header)
