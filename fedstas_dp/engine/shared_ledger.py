@@ -15,7 +15,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -86,14 +86,15 @@ def _placed(config: Config, data: FederatedData) -> Placement | None:
     return Placement(settings, np.zeros(0, np.uint64))
 
 
-def _marked(data: FederatedData, placed: Placement) -> Placement:
+def marked_placement(config: Config, data: FederatedData) -> Placement | None:
     """The placement with its marks. The caller's own rows are known by their inputs."""
 
     def marks(inputs: Any) -> Marks:
         lazy = isinstance(inputs, LazyRecords)
         return {CONTENT: inputs.hashes[:, 0] if lazy else row_hashes(inputs.numpy())}
 
-    if data.placement:
+    placed = _placed(config, data)
+    if data.placement or not placed:
         return placed
     published = [marks(data.public.test[0])] if data.public.test else []
     return replace(placed, protected=marks(data.records.inputs), published=published)
@@ -167,10 +168,8 @@ def open_shared(
         raise ConfigError(f"budget.total_epsilon is needed to start the ledger {path}")
     else:
         total = old.terms.budget
-    records, placed = placement(config, data), _placed(config, data)
-    protected = (
-        _protected(path, _earlier_marks(path, old), _marked(data, placed)) if placed else None
-    )
+    records, placed = placement(config, data), marked_placement(config, data)
+    protected = _protected(path, _earlier_marks(path, old), placed) if placed else None
     if old is not None:
         theirs = old.terms.scope
         # A charge covers `sites_per_person` clients, so charges for another number do not add up.
@@ -200,6 +199,22 @@ def check_charged(path: Path, folders: Sequence[Path]) -> None:
     shared = Ledger.open(path) if _is_started(path) else None
     runs = map(Ledger.open, filter(_is_started, own))
     _check_holds(shared, runs, path, "this sweep has made, so going on")
+
+
+def clashes(path: Path, runs: Mapping[str, Placement]) -> dict[str, str]:
+    """Why the ledger would refuse some of these runs after the others, by the runs' names.
+
+    They may come in any order, so each is tried after all before it, and after all behind it.
+    """
+    path, refused = path.resolve(), {}
+    for order in (list(runs), list(runs)[::-1]) if len(runs) > 1 else ():
+        marks = _earlier_marks(path, Ledger.open(path) if _is_started(path) else None)
+        for name in order:
+            try:
+                marks = _protected(path, marks, runs[name])
+            except LedgerError as error:
+                refused[name] = str(error)
+    return refused
 
 
 def _earlier_marks(path: Path, old: Ledger | None) -> Marks:

@@ -15,6 +15,7 @@ from fedstas_dp.config.files import Source, load_config
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.holdout import held_out
 from fedstas_dp.data.lazy import LazyRecords
+from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData, Records, from_clients
 from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.engine.folder import check_usable, resumed_config
@@ -23,7 +24,14 @@ from fedstas_dp.engine.magnitudes import check_magnitudes
 from fedstas_dp.engine.plugins import Metrics, Plugins
 from fedstas_dp.engine.progress_bar import progress_bar
 from fedstas_dp.engine.results import Result
-from fedstas_dp.engine.shared_ledger import load_for, open_shared, placement, sole_use, units
+from fedstas_dp.engine.shared_ledger import (
+    load_for,
+    marked_placement,
+    open_shared,
+    placement,
+    sole_use,
+    units,
+)
 from fedstas_dp.engine.training import Callback, OnRound, Training, open_run
 from fedstas_dp.engine.version1 import Handover, leaking_split
 from fedstas_dp.errors import ConfigError
@@ -148,12 +156,14 @@ def run(
     return result
 
 
-def check(config: Source = None, *, resume: bool = False, **arguments: Any) -> str | None:
+def check(
+    config: Source = None, *, resume: bool = False, **arguments: Any
+) -> tuple[str, Placement | None] | None:
     """Make the checks that `run` makes with these arguments, and spend and write nothing.
 
     Returns:
         With `budget.ledger`, the description of where the records sit, which all runs on that
-        ledger must share. Otherwise None.
+        ledger must share, and the marks of what this one protects and publishes. Otherwise None.
     """
     names = "model", "clients", "test", "loss", "rule", "optimizer", "metrics", "releases"
     own = {name: arguments.pop(name, None) for name in (*names, "on_round", "callback", "progress")}
@@ -166,7 +176,7 @@ def check(config: Source = None, *, resume: bool = False, **arguments: Any) -> s
         return None
     if not resume:  # A run that has begun has already paid for its first releases.
         open_shared(config, data, job.initial.scope, dry_run=True, plan=job.dry_run)
-    return placement(config, data)
+    return placement(config, data), marked_placement(config, data)
 
 
 def _named(*given: object) -> dict[str, object]:

@@ -156,21 +156,35 @@ def _check_ledgers(index: Index, out: Path, ledgers: set[Path]) -> None:
 
 
 def _dry_run(dispatcher: Dispatcher, jobs: Sequence[Job]) -> None:
-    """Check each cell at its first seed. With a shared ledger, check its last seed as well."""
+    """Check each cell at its first seed.
+
+    With a shared ledger, check its last seed as well, and that no cell publishes what another
+    protects.
+    """
     chosen = [*{job.folder.parent: job for job in reversed(jobs)}.values()][::-1]
     chosen += {job.folder.parent: job for job in jobs if job.config.budget.ledger}.values()
     refused: dict[str, str] = {}
     terms: dict[Path, object] = {}
+    marked: dict[Path, dict[str, tuple[str, Any]]] = {}
     for job, future in dispatcher.map(worker.dry_run, chosen):
         if reason := _failure(future):
             refused[job.name] = reason
         elif ledger := job.config.budget.ledger:
-            ours = future.result(), _ledger_terms(job.config)
+            records, marks = future.result()
+            ours = records, _ledger_terms(job.config)
             if terms.setdefault(ledger, ours) != ours:
                 refused[job.name] = (
                     "budget.ledger: the runs that share a ledger must keep each record at one "
                     "client. Set data.seed, and do not vary the data, unit, trust model or total"
                 )
+            elif marks:
+                data = worker.data_key(job.config)
+                marked.setdefault(ledger, {}).setdefault(data, (job.name, marks))
+    for ledger, cells in marked.items():
+        from fedstas_dp.engine.shared_ledger import clashes
+
+        for name, reason in clashes(ledger, dict(cells.values())).items():
+            refused[name] = f"budget.ledger: after the sweep's other cells, {reason}"
     refuse(refused)
 
 

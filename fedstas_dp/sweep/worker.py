@@ -63,7 +63,7 @@ def check_locks(locks: Locks) -> None:
         raise RunError(f"a worker cannot keep a ledger safely in {path.parent}: {problem}")
 
 
-def dry_run(job: Job, locks: Locks, supplied: Supplied) -> str | None:
+def dry_run(job: Job, locks: Locks, supplied: Supplied) -> tuple[str, Any] | None:
     """Make every check of a run and spend nothing. Returns what its shared ledger must match."""
     from fedstas_dp.engine.simulate import check
 

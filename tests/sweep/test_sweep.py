@@ -306,3 +306,22 @@ def test_a_sweep_takes_a_frame_and_says_when_its_cells_publish_other_rows(out):
         assert ("public in any run" in caption) == ("same records" not in caption) == folds
     with pytest.raises(InputError, match="other objects for table"):
         sweep(config, out=out, grid={"data.seed": [0]}, table=frame[1:])
+
+
+def test_cells_that_publish_what_others_protect_spend_nothing(out, tmp_path):
+    rows, ledger = pd.DataFrame({"x": np.arange(180) / 7, "y": np.arange(180) % 2}), tmp_path / "l"
+    for k in range(3):
+        rows[k::3].to_csv(tmp_path / f"{k}.csv", index=False)
+    config = {"rounds": 1, "budget": {"epsilon": 1, "ledger": ledger, "total_epsilon": 9}}
+    config["data"] = {"name": "table", "label_column": "y", "labels": "0,1", "seed": 0}
+
+    def cells(*pairs):
+        keys = "data.path", "data.test_path"
+        paths = ([str(tmp_path / f"{k}.csv") for k in pair] for pair in pairs)
+        return {f"c{k}": dict(zip(keys, each, strict=True)) for k, each in enumerate(paths)}
+
+    for pairs in ("01", "10"), ("01", "12"), ("10", "21"):
+        with pytest.raises(InputError, match=r"(?s)other cells.*protected.*nothing was spent"):
+            sweep(config, out=out, cases=cells(*pairs))
+    assert not ledger.exists()
+    assert sweep(config, out=out, cases=cells("02", "12")).complete
