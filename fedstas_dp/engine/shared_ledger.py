@@ -270,7 +270,7 @@ def _protected(path: Path, marks: Marks, placed: Placement) -> Marks:
 
 
 def _column_marks(path: Path, earlier: Marks, placed: Placement) -> Marks:
-    """A table's columns, and the public tables so far. A new one must be comparable with each run."""
+    """This run's columns, and the public tables so far. A new one must compare with each run."""
     own = placed.protected.get(COLUMNS)
     runs = [found for kind, found in earlier.items() if kind.startswith(COLUMNS)]
     seen = earlier.get(_SEEN, np.zeros(0, np.uint64))
