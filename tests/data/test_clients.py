@@ -102,7 +102,7 @@ def test_person_ids_of_any_kind_meet_across_clients():
     records = from_clients(clients, unit="person").records
     assert records.inputs.ravel().tolist() == [0, 2, 10, 11, 12]
     assert (records.offsets.tolist(), records.persons.tolist()) == ([0, 2, 2, 5], [0, 2, 4, 5])
-    assert from_clients(clients).records.persons is None
+    assert from_clients(clients, unit="record").records.persons is None
     for faulty in [(x, y), (x, y, [1, 2]), (x, y, [1, None, 2]), (x, y, np.array([1, np.nan, 2]))]:
         with pytest.raises(DataError, match="person"):
             from_clients([faulty], unit="person")
