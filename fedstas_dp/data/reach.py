@@ -122,13 +122,14 @@ def names(code: CodeType) -> Names:
     for each in codes:
         codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
         steps += dis.get_instructions(each)
-    texts = (text for each in codes for text in each.co_consts if isinstance(text, str))
+    texts = {text for each in codes for text in each.co_consts if isinstance(text, str)}
 
     def of(*operations: str) -> frozenset[str]:
         return frozenset(step.argval for step in steps if step.opname in operations)
 
     used = frozenset(name for each in codes for name in each.co_names).union(texts)
     stored = of("STORE_GLOBAL", "STORE_ATTR") | (of("STORE_DEREF") & set(code.co_freevars))
+    stored |= texts if "setattr" in used else set()
     return Names(of("LOAD_GLOBAL", "STORE_GLOBAL"), used, stored, of("IMPORT_NAME"))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C._functorch import maybe_current_level
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from fedstas_dp.data import generators as draws
@@ -43,6 +44,11 @@ _GLOBAL_HOOKS = [
     vars(nn.modules.module)[f"_global_{kind}_hooks"]
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
+_SETTINGS: dict[str, Callable[[], Any]] = {
+    "set_default_dtype": torch.get_default_dtype,
+    "use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+}
+"""The functions of torch that change a setting for the whole process, and how each is read."""
 
 Place = tuple[Any, str]
 """A dictionary and a key in it, or any other object and one of its attributes."""
@@ -100,7 +106,7 @@ class Isolated:
                 "cannot be put back between them. Draw at random from torch instead."
             )
         outside = list(_outside(roots, self._parts)) if self.runs_own_code else []
-        layers = (m for m in outside if isinstance(m, nn.Module))
+        layers = (m for m in outside if isinstance(m, nn.Module) or _is_weight(m))
         outside = [part for part in (*outside, *map(vars, layers)) if id(part) not in self._parts]
         mine = {id(vars(m)) for m in self._parts.values() if isinstance(m, nn.Module)}
         self._containers = list(
@@ -112,7 +118,13 @@ class Isolated:
         code = (value for value in (*outside, *self._parts.values()) if isinstance(value, CODE))
         self._code = list(filter(is_users, code))
         functions = (f for f in found if isinstance(f, FunctionType) and is_users(f))
-        self._unseen = any(is_unseen(name) for f in functions for name in names(f.__code__).used)
+        used = {name for f in functions for name in (f.__name__, *names(f.__code__).used)}
+        self._unseen, self._settings = any(map(is_unseen, used)), used & _SETTINGS.keys()
+        self._graphs = any(isinstance(v, Tensor) and not v.is_leaf for v in found)
+        # A backward pass gets no copy on write, so the weights that it could change are saved.
+        hooked = not used.isdisjoint(("backward", "grad", "register_hook"))
+        self._weights = [w for w in outside if hooked and _is_weight(w)]
+        self._weights += (a for a in self._arrays if _is_weight(a))
         self._surveyed = self._outline()
 
     def _outline(self) -> list[Any]:
@@ -135,8 +147,9 @@ class Isolated:
         """Undo what earlier calls did to the copy. Returns its arrays' new clones, by id."""
         clones: dict[int, Any] = {}
         for parameter, trains in self._flags:
-            if parameter._backward_hooks:
-                parameter._backward_hooks.clear()
+            for hooks in parameter._backward_hooks, parameter._post_accumulate_grad_hooks:
+                if hooks:
+                    hooks.clear()
             if parameter.grad is not None or parameter.requires_grad != trains:
                 parameter.requires_grad_(trains).grad = None
         for container, items in self._own:
@@ -157,17 +170,21 @@ class Isolated:
             if self.runs_own_code:
                 shared = self._containers or self._places or self._caches or self.generators
                 shared = shared or [a for a in self._arrays if id(a) not in self._parts]
-                if shared or self._outline() != self._surveyed:
+                if shared or self._settings or self._outline() != self._surveyed:
                     stack.enter_context(GLOBALS)
                     if self._outline() != self._surveyed:
                         self._survey()
                     stack.enter_context(self._set_aside(clones))
                 fixed = [a for a in self._arrays if id(a) not in clones]
+                fixed += (weight.detach() for weight in self._weights)
+                stack.callback(_set_grad_mode, torch.is_grad_enabled())
+                for name in self._settings:
+                    stack.callback(getattr(torch, name), _SETTINGS[name]())
                 stack.callback(Snapshot([*fixed, *self._caches]).restore)
                 stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
                 stack.enter_context(draws.restored(self.generators))
                 stack.enter_context(self._secret_draws())
-                self._writes = stack.enter_context(copy_on_write(self._unseen))
+                self._writes = stack.enter_context(copy_on_write(self._unseen, self._graphs))
                 self._writes.allow((*clones.values(), *self._trained))
                 stack.callback(setattr, self, "_writes", None)
             if self.runs_own_code or not self._only_torch:
@@ -237,6 +254,17 @@ def _no_known_draws() -> Iterator[None]:
 _OWN_GENERATOR = "it seeds or holds a random generator of its own. Draw from torch's global one."
 
 
+def _set_grad_mode(enabled: bool) -> None:
+    if torch.is_grad_enabled() != enabled:
+        torch.set_grad_enabled(enabled)
+
+
+def _is_weight(value: Any) -> bool:
+    """Whether autograd or an optimizer may know this tensor, so that no clone can replace it."""
+    trains = type(value) is Tensor and value.requires_grad and value.is_leaf
+    return trains or isinstance(value, nn.Parameter)
+
+
 def _is_users_code(value: Any) -> bool:
     return isinstance(value, FunctionType | type) and is_users(value)
 
@@ -270,6 +298,7 @@ def _outside(root: Any, own: dict[int, Any]) -> Iterator[Any]:
 _PLAIN = (
     *(tuple, SimpleNamespace, nn.Module, Dataset, Tensor, np.ndarray, MethodType),
     *(partial, partialmethod, property, cached_property, staticmethod, classmethod),
+    *(torch.optim.Optimizer, LRScheduler, torch.GradScaler),
 )
 
 
@@ -427,7 +456,7 @@ def _cloned(value: Any, clones: dict[int, Any], most: float) -> Any:
         return tuple(_cloned(part, clones, most) for part in value)
     if type(value) is CACHE:
         return _cache_over(value)
-    if math.prod(value.shape) > most:
+    if math.prod(value.shape) > most or _is_weight(value):
         return value
     if id(value) not in clones:
         clones[id(value)] = value.clone() if type(value) is Tensor else value.copy()

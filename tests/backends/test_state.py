@@ -292,3 +292,123 @@ def test_an_iterator_that_would_count_the_records_is_refused(net):
     module.signs = itertools.cycle([1, -1])
     with pytest.raises(ModelError, match="itertools"):
         Isolated(module)
+
+
+def slope_of(weight, record):
+    (weight * record).square().sum().backward()
+    return weight.grad.clone()
+
+
+@pytest.mark.parametrize("clear", ["before", "in place", "after", "never"])
+def test_a_statistic_may_take_gradients_of_a_model_that_it_names(clear):
+    def released(by_backward):
+        torch.manual_seed(0)
+        model, x, y = nn.Linear(3, 2), torch.randn(12, 3), torch.arange(12) % 2
+
+        def slope(inputs, target):
+            loss = nn.functional.cross_entropy(model(inputs), target)
+            if not by_backward:
+                return torch.autograd.grad(loss, model.weight)[0].flatten()
+            if clear in ("before", "in place"):
+                model.zero_grad(set_to_none=clear == "before")
+            loss.backward()
+            found = model.weight.grad.flatten().clone()
+            if clear == "after":
+                model.zero_grad()
+            return found
+
+        class Slope(fedstas_dp.Statistic):
+            name, clip, share = "slope", 1.0, 0.3
+
+            def contribution(self, inputs, target):
+                return slope(inputs, target)
+
+        first = model.weight.grad = torch.ones(2, 3) if clear in ("before", "in place") else None
+        settings = {"rounds": 1, "noise_seed": 1, "input_statistics": False}
+        run = fedstas_dp.run(model=model, clients=[(x, y)], releases=[Slope()], **settings)
+        assert model.weight.grad is first and model.bias.grad is None
+        assert first is None or first.eq(1).all()
+        return run.releases["slope"]
+
+    assert np.allclose(released(True), released(False), atol=1e-6)
+
+
+def stepping(kind):
+    def make(weight):
+        optimizer = kind([weight], lr=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def step(record):
+            for _ in range(3):
+                optimizer.zero_grad()
+                slope_of(weight, record)
+                optimizer.step()
+                schedule.step()
+            return weight.detach().clone()
+
+        step(torch.ones(3))
+        return step
+
+    return make
+
+
+def through_an_older_graph(weight):
+    older = weight.exp()
+    return lambda record: ((older * record).sum().backward(), weight.grad.clone())[1]
+
+
+def stepping_in_a_hook(weight):
+    weight.register_post_accumulate_grad_hook(lambda w: (w.data.sub_(w.grad), None)[1])
+    return lambda record: slope_of(weight, record)
+
+
+def freezing(weight):
+    return lambda record: (slope_of(weight, record), weight.requires_grad_(False))[0]
+
+
+def hooking(weight):
+    return lambda record: (weight.register_hook(lambda g: 2 * g), slope_of(weight, record))[1]
+
+
+def into_a_buffer(weight):
+    buffer = nn.Parameter(torch.zeros(3), requires_grad=False)
+    return lambda record: (setattr(weight, "grad", buffer.data), slope_of(weight, record))[1]
+
+
+def normalising(weight):
+    norm = nn.BatchNorm1d(1, momentum=None)
+    return lambda record: (norm(record[:, None]), norm.running_mean.clone())[1]
+
+
+@pytest.mark.parametrize("leaf", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(stepping(functools.partial(torch.optim.SGD, momentum=0.9)), stepping(torch.optim.Adam)),
+        *(through_an_older_graph, stepping_in_a_hook, freezing, hooking, into_a_buffer),
+        normalising,
+    ],
+)
+def test_autograd_and_optimizers_start_afresh_for_each_record(make, leaf):
+    isolated = Isolated(make(weight := leaf(torch.ones(3))))
+    values, grad = weight.detach().clone(), weight.grad
+    for record in torch.tensor([[5.0, -3, 2], [1, 2, 4], [0.5, 0, 1]]):
+        assert torch.allclose(isolated(record), make(leaf(torch.ones(3)))(record))
+    assert weight.equal(values) and weight.grad is grad and weight.requires_grad
+
+
+def test_a_record_leaves_no_setting_or_class_attribute_behind():
+    class Notes:
+        old = 1
+
+    def failing(record):
+        setattr(Notes, "old", record)  # noqa: B010
+        setattr(Notes, "new", record)  # noqa: B010
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        Isolated(failing)(2)
+    assert Notes.old == 1 and not hasattr(Notes, "new")
+    assert torch.get_default_dtype() == torch.float32 and torch.is_grad_enabled()
