@@ -204,7 +204,7 @@ def from_clients(
     else:
         records = Records(inputs, targets, offsets_of(sizes))
         units = holders if unit == "client" else np.arange(len(holders))
-    check_once(given, test, found, unit or "record", units)
+    check_once(given, test, found._replace(inputs=inputs), unit or "record", units)
     shape = inputs.shape[1:]
     if isinstance(inputs, LazyRecords):
         shape, targets = (), inputs.like[1]  # Their lengths may be private.

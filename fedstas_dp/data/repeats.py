@@ -14,11 +14,13 @@ from fedstas_dp.data.fields import parts_of
 from fedstas_dp.data.forms import Gathered, is_several, stored_tensors
 from fedstas_dp.data.generators import forked
 from fedstas_dp.data.identity import mix
-from fedstas_dp.data.lazy import LazyRecords, record_hashes
+from fedstas_dp.data.lazy import Columns, LazyRecords, record_hashes
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
 from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied, repeated_rows
 from fedstas_dp.data.owners import ForeignRecord, Trail, find_owners
+from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reach import named, reached
+from fedstas_dp.data.stores import stored_hashes
 from fedstas_dp.errors import DataError
 from privacy.subsets import base_rows, identity
 
@@ -44,7 +46,8 @@ def check_once(
     _check_places(owners, places, unit)
     _check_windows(owners, sources, found.trails, holders, units)
     if isinstance(records := found.inputs, LazyRecords):
-        reach = _reached([records, found.held[0]] if found.held else [records], found.trails)
+        scans = [records, found.held[0]] if found.held else [records]
+        reach = _reached(scans, found.trails)
         _check_places(owners, [reach.get(k, own) for k, own in enumerate(places)], unit)
         _claim_records(owners, records, found.trails[:-1], units)
     compared = unit != "person" and np.count_nonzero(found.sizes) > 1
@@ -55,6 +58,47 @@ def check_once(
         _check_items(owners, records)
     if found.held:
         check_not_copied(contents, _contents(found.held[0], 0), "the test set")
+    if isinstance(records, LazyRecords) and any(found.trails):
+        _check_stores(owners, scans, found.trails, unit)
+
+
+def _check_stores(
+    owners: list[str], scans: list[LazyRecords], trails: list[Trail | None], unit: Unit
+) -> None:
+    """Refuse Datasets that store equal rows for their items, which a transform would hide."""
+    sources = [source for scan in scans for source in scan.sources]
+    holders = np.repeat(range(len(sources)), list(map(len, sources)))
+    # Each row of a Dataset is taken once, since `_check_places` compares those with each other.
+    taken: dict[int, tuple[Any, dict[int, int]]] = {}
+    for holder, (source, trail) in enumerate(zip(sources, trails, strict=False)):
+        plain = ((source, row) for row in range(len(source) if isinstance(source, Columns) else 0))
+        origins: Any = trail.origins if trail else plain
+        for item, origin in enumerate(origins, int(holders.searchsorted(holder))):
+            if origin:
+                taken.setdefault(id(origin[0]), (origin[0], {}))[1].setdefault(origin[1], item)
+    if len(taken) < 2:
+        return
+    stored, datasets = np.zeros(len(holders), np.uint64), np.zeros(len(holders), np.int64)
+    for number, (data, items) in enumerate(taken.values()):
+        stored[own := list(items.values())] = stored_hashes(data, np.array(list(items)))
+        datasets[own] = number
+    kept = np.flatnonzero(stored)
+    stored, datasets, holders = stored[kept], datasets[kept], holders[kept]
+    if scans[0].like[1].numel() == 1:
+        # Equal rows that often serve different labels are entries of a lookup table.
+        labels = np.concatenate([scan.hashes[:, 1] for scan in scans])[kept]
+        rows, pairs = (len(np.unique(each)) for each in (stored, mix(stored, labels)))
+        if 10 * (pairs - rows) > len(stored) - rows:
+            return
+    private = holders < len(owners)
+    if private.any() and not private.all():
+        hidden = not np.isin(scans[1].hashes[:, 0], scans[0].hashes[:, 0]).any()  # Warn once.
+        check_not_copied(stored[private], stored[~private], "the test set", hidden, _MANY)
+    parts = holders * len(taken) + datasets * (unit == "record")
+    kinds, parts = np.unique(parts[private], return_inverse=True)
+    if unit != "person" and len(kinds) > 1:
+        order, names = np.argsort(parts, kind="stable"), [owners[k] for k in kinds // len(taken)]
+        _check_clients(names, stored[private][order], parts[order])
 
 
 def _check_windows(
@@ -103,14 +147,23 @@ def _claim_records(
         reader.owners, first = claims, holders.searchsorted(holder)
         reader.units = units[first : first + len(reader.source)]
         rng = np.random.default_rng(holder)
-        reads = max(2, _REREAD // len(owners)) if reader.is_nested else 0
+        persons = records.persons
+        reads = max(2, _REREAD // len(owners)) if reader.is_nested or persons is not None else 0
         for index in rng.integers(len(reader.source), size=reads).tolist():
             try:
-                reader.item(index, rng, private=False)
+                item = reader.item(index, rng, private=False)
+                moved = persons is not None and not is_of_person(item, persons[first + index])
             except ForeignRecord:
                 raise ForeignRecord(f"record {index} of {owners[holder]}") from None
             except Exception:  # In training, such a read contributes zero.
                 continue
+            if moved:
+                raise DataError(
+                    f"record {index} of {owners[holder]} has another person id at a second read, "
+                    "as when a Dataset draws its row at random. Each index must always give the "
+                    "same person's record. A run draws its own batches. To balance classes, "
+                    "weight the loss by public constants"
+                )
 
 
 def _check_clients(owners: list[str], contents: np.ndarray, holders: np.ndarray) -> None:
@@ -120,7 +173,7 @@ def _check_clients(owners: list[str], contents: np.ndarray, holders: np.ndarray)
     """
     parts = np.split(contents, holders.searchsorted(range(1, len(owners))))
     if pair := copied_parts(parts) or holders[repeated_rows(contents, holders)[:2]].tolist():
-        raise _given_again([owners[k] for k in sorted(pair)], _OWN_IDS)
+        raise _given_again([*dict.fromkeys(owners[k] for k in sorted(pair))], _OWN_IDS)
 
 
 def _check_items(owners: list[str], records: LazyRecords) -> None:

@@ -692,3 +692,62 @@ def test_an_archive_gets_the_same_checks_of_its_ids(tmp_path, ids):
     config = DataConfig(name="npz", path=path, labels=["0", "1"], person_column="who", clients=2)
     with pytest.raises(DataError, match=r"may or may not be|is missing"):
         load(config, 0, unit="person")
+
+
+def storing(store, rows, noise=0.0, **held):
+    """Its items show nothing of what it stores for them."""
+
+    def read(s, k):
+        return s.shifts[k] + noise * torch.rand(3), s.labels[k]
+
+    held |= {"labels": [row % 2 for row in rows], "shifts": [row + noise for row in rows]}
+    return Mine(read, len(rows), store=store, **held)
+
+
+@pytest.mark.parametrize("kind", ["array", "frame", "polars", "lists", "text", "paths", "names"])
+def test_a_transform_hides_no_rows_that_two_datasets_store(kind, tmp_path):
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    for row in range(120):
+        (tmp_path / f"{row}.png").touch()
+    store = {
+        "array": lambda rows: torch.tensor(x[rows]),
+        "frame": lambda rows: pd.DataFrame(x).assign(note="a").iloc[rows],
+        "polars": lambda rows: pytest.importorskip("polars").DataFrame(x[rows]),
+        "lists": lambda rows: x[rows].tolist(),
+        "text": lambda rows: [f"this is note {row}" for row in rows],
+        "paths": lambda rows: [(tmp_path / f"{row}.png", 0) for row in rows],
+        "names": lambda rows: np.array([f"{row}.png" for row in rows]),
+    }[kind]
+
+    def part(start, stop, noise=0.0):
+        return storing(store(rows := list(range(start, stop))), rows, noise, root=tmp_path)
+
+    from_clients([part(0, 40, 0.1), part(40, 80, 0.2)], Subset(part(0, 120), range(80, 120)))
+    for test in part(0, 120), part(45, 120):
+        with pytest.raises(DataError, match="also among the private"):
+            from_clients([part(0, 40, 0.1), part(40, 80, 0.2)], test)
+    overlapping = [part(0, 80, 0.1), part(50, 90, 0.2)]
+    for clients in overlapping, [ConcatDataset(overlapping)]:
+        with pytest.raises(DataError, match="more than once"):
+            from_clients(clients)
+    from_clients([ConcatDataset(overlapping)], unit="client")
+    if kind == "array":
+        with pytest.raises(DataError, match="also among the private"):
+            from_clients([part(0, 80, 0.1)], (x[:40].copy(), np.arange(40) % 2))
+
+
+def test_datasets_may_store_equal_labels_names_and_tables():
+    table = np.random.default_rng(0).normal(size=(120, 3))
+    names = [f"{row}.png" for row in range(40)]
+    for store in np.eye(40), np.linspace(0, 1, 40), names, table, table[:40]:
+        *clients, test = (storing(store, range(k, k + 40), 0.1) for k in (0, 41, 82))
+        from_clients(clients, test)
+
+
+def test_a_dataset_may_not_draw_its_person_at_random():
+    def drawing(row_of):
+        return Mine(lambda _, k: (X[row := row_of(k)], Y[row], row // 2), 4)
+
+    from_clients([drawing(lambda k: k // 2 * 2 + other(k, 1, 2))], unit="person")
+    with pytest.raises(DataError, match="another person id"):
+        from_clients([drawing(lambda k: other(k, 1, 4))], unit="person")
