@@ -62,6 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         "epsilon": pld.epsilon(costs, arguments.delta),
         "delta": arguments.delta,
         "mu": curve.mu,
+        "mu_least_error_rate": tradeoff.LEAST_ERROR_RATE,
         "regret": curve.regret,
         "advantage": curve.advantage,
         "accuracy": curve.accuracy,
@@ -140,7 +141,8 @@ def _summary(figures: dict[str, Any]) -> str:
         lines.append("Mu       none: a membership test may be almost always right")
     else:
         fit = "" if figures["regret"] < 0.01 else ", so mu overstates the risk"
-        lines.append(f"Mu       {_up(figures['mu'], 4)}, regret {_up(figures['regret'], 2)}{fit}")
+        mu = f"{_up(figures['mu'], 4)} for error rates above {figures['mu_least_error_rate']:g}"
+        lines.append(f"Mu       {mu}, regret {_up(figures['regret'], 2)}{fit}")
     lines.append(
         f"Guessing whether a record was used is right at most {_share(figures['accuracy'])}"
     )

@@ -42,6 +42,12 @@ def test_the_text_rounds_up(capsys):
     assert exact <= float(capsys.readouterr().out.split()[1]) < exact + 1e-3
 
 
+def test_mu_comes_with_the_error_rates_that_it_covers(capsys):
+    assert figures(capsys, *STATED.split())["mu_least_error_rate"] == 1e-10
+    main(["epsilon", *STATED.split()])
+    assert "1.57 for error rates above 1e-10" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_opacus_history(encoding, tmp_path, capsys):
     history, path = [(2.0, 0.05, 100), (3.0, 0.1, 40), (2.0, 0.05, 7)], tmp_path / "history.json"
