@@ -14,10 +14,11 @@ from fedstas_dp.selection.rules import CHANCES
 from fedstas_dp.selection.schedule import Schedule
 from fedstas_dp.server.client_statistics import ClientStatistics
 from fedstas_dp.server.progress import Progress, Saved
-from privacy import Ledger, PlanGate, RenyiFilter, Unprotected
+from fedstas_dp.server.shared_total import rounds_in_total
+from privacy import Ledger, Unprotected
 from privacy.core.gaussian_dp import mu_squared
 from privacy.core.schema import Floats, Ints
-from privacy.report import EVALUATION, EVALUATION_RANGE, SKETCH, UPDATE
+from privacy.report import SKETCH, UPDATE
 
 _SAVED = "schedule"
 _LEAST_FUNDS = 0.25  # of a fair remainder; a client with less would add mostly noise
@@ -51,21 +52,8 @@ class RuleCohorts:
             spare = (self._ledger.filter_balances(None) - reserve) / price + 1e-8
             rounds = np.minimum(rounds, spare.clip(0).astype(np.int64))
         if self._plan.initial.holdout and self._ledger.total is not None:
-            rounds = np.minimum(rounds, self._before_evaluation(self._ledger.total))
+            rounds = np.minimum(rounds, rounds_in_total(self._plan, self._ledger.total))
         return rounds
-
-    def _before_evaluation(self, total: Ledger) -> Ints:
-        """The rounds that a shared total pays for while it keeps enough for the evaluation."""
-        plan, gate = self._plan, total.gate or RenyiFilter.fit(total.terms.budget)
-        assert not isinstance(gate, PlanGate) and not isinstance(plan.update, Unprotected)
-        # A round may start with a sketch, which comes before the check of its update.
-        kept = EVALUATION_RANGE, EVALUATION, *[SKETCH] * (plan.sketches > 1)
-        costs = (each.mechanism.cost for each in plan.releases if each.channel in kept)
-        reserve = sum(gate.measure(cost) + 1e-11 for cost in costs)
-        price = gate.measure(plan.update.cost)
-        if plan.sampling.sizes == "each_round" and plan.initial.size_report:
-            price += gate.measure(plan.initial.size_report.cost)
-        return ((total.filter_balances() - reserve) / price).clip(0).astype(np.int64)
 
     def select(
         self, number: int, eligible: Ints, affordable: Ints, present: NDArray[np.bool_]

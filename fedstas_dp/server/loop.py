@@ -20,9 +20,10 @@ from fedstas_dp.server.optimizer import Optimizer, ServerOptimizer, adam_rate
 from fedstas_dp.server.planner import make_plan
 from fedstas_dp.server.progress import Finished, Progress, Saved
 from fedstas_dp.server.setup import ModelFacts, Setup
+from fedstas_dp.server.shared_total import payers
 from fedstas_dp.server.sizes import SizeReports
 from fedstas_dp.server.updates import Updates
-from privacy import BudgetExceeded, Unprotected
+from privacy import BudgetExceeded
 from privacy.core.schema import Ints
 from privacy.report import SKETCH, Round
 
@@ -199,16 +200,14 @@ class Server:
             return _NOBODY
         if (last := self.progress.saved.get(_SKETCHES)) and last.round == number:
             return last.arrays["asked"]  # Paid for and saved just before an interruption.
-        asked, mechanism = self._eligible(number, failed)[0], plan.mechanism(SKETCH)
-        if not isinstance(mechanism, Unprotected):
-            asked = asked[self.ledger.affordable(asked, mechanism, SKETCH) > 0]
+        asked = payers(plan, self.ledger, self._eligible(number, failed)[0], SKETCH)
         if not len(asked):
             return _NOBODY
         at_outputs = min(self._facts.outputs, MAX_SKETCH_WIDTH)
         request = SketchRequest(
             round=number,
             clients=asked,
-            mechanism=mechanism,
+            mechanism=plan.mechanism(SKETCH),
             width=at_outputs if config.sketch.of == "output" else len(state.weights),
             of=config.sketch.of,
             centroids=config.sketch.centroids,

@@ -18,7 +18,7 @@ from fedstas_dp.protocol.table_statistics import TABLE_STATISTICS
 from fedstas_dp.server.aggregation import weighted_total
 from fedstas_dp.server.client_statistics import ClientStatistics
 from fedstas_dp.server.progress import Progress, Saved
-from privacy import Unprotected
+from fedstas_dp.server.shared_total import payers
 from privacy.core.schema import Floats
 
 _SAVED, _MAP, _KEPT = "statistics", "input map.", "kept "
@@ -91,8 +91,7 @@ class Setup:
         willing = known.sized.copy()
         while True:
             asked = np.flatnonzero(willing & federation.reachable())
-            if not isinstance(mechanism, Unprotected):
-                asked = asked[federation.ledger.affordable(asked, mechanism, name) > 0]
+            asked = payers(self._plan, federation.ledger, asked, name)
             if not len(asked):
                 return None
             request = StatisticRequest(
