@@ -63,6 +63,7 @@ def read_table(
         if not len(table):
             raise DataError(f"data.{key}: {given[key]} has no rows")
     public, test = tables.get("public_path"), tables.get("test_path")
+    columns = feature_columns(config, public) if public and not whole.names else columns
     private_files = [origin.path for origin in whole.origins] if frame is None else []
     for beside in [table.origins for table in tables.values()] or [()]:
         check_read_once([*private_files, *(origin.path for origin in beside)])

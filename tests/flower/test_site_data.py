@@ -367,3 +367,22 @@ def test_a_sites_report_lists_every_row_that_it_ever_took_as_public(folder, caps
     shown = capsys.readouterr().out
     assert shown.count(f"data.{key}: each row was taken as public with probability 0.3") == 1
     assert "data.seed = 0" in shown and "data.seed = 7" in shown
+
+
+@pytest.mark.parametrize("declared", [{}, {"x": {"range": [0, 99]}}])
+@pytest.mark.parametrize("whole", [None, 1])
+def test_an_empty_site_takes_its_columns_from_the_public_rows(wires, tmp_path, declared, whole):
+    names, text = ("full", "no file", "no bytes", "only public"), "x,z,y\n1,a,0\n2,b,1\n"
+    for name in names:
+        (tmp_path / "data" / name).mkdir(parents=True)
+    (public := tmp_path / "data/only public/public.csv").write_text(text)
+    (tmp_path / "data/full/full.csv").write_text("x,z,y\n7,a,1\n")
+    (tmp_path / "data/no bytes/no bytes.csv").touch()
+    data = {**SCHEMA, "path": "unread.csv", "public_path": public, "columns": declared}
+    own = {
+        site: {"data.path": tmp_path / "data" / name, "data.clients": whole}
+        for site, name in enumerate(names)
+    }
+    federation = wires({"data": data, "rounds": 1, "noise_seed": 1}, own=own, names=names)
+    assert federation.checked(federation.train()) == [0] * 4
+    assert len({site_report(folder).promise for folder in federation.folders}) == 1

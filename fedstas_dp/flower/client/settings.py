@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import pyarrow as pa
-
-from fedstas_dp.config.data import POOLED
+from fedstas_dp.config.data import POOLED, DataConfig
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.images import FROM_FOLDERS
 from fedstas_dp.data.load import load
@@ -54,14 +53,14 @@ def own_data(config: Config, name: str, pinned: bool = False) -> tuple[Records, 
 
     `pinned` says that the rows will be checked against a share that was dealt beforehand.
     """
-
-    source, table = config.data, None
+    source = config.data
     if source.client_column is not None and not source.client_names:
         source = source.model_copy(update={"client_names": (name,)})
-    if source.name == "table" and source.path and _is_empty_folder(source.path):
-        listed = source.client_names if source.client_column else ()
-        source = source.model_copy(update={"path": source.path / "no file", "client_names": listed})
-        table = pa.table({})
+    if source.name == "table" and _is_empty_folder(source):
+        with TemporaryDirectory() as stand_in:  # It is then read, and reported on, like any other.
+            Path(stand_in, f"{name}.csv").touch()
+            source = source.model_copy(update={"path": Path(stand_in)})
+            return own_data(config.model_copy(update={"data": source}), name, pinned)
 
     def read(**changes: Any) -> FederatedData:
         return load(
@@ -69,7 +68,6 @@ def own_data(config: Config, name: str, pinned: bool = False) -> tuple[Records, 
             config.seed,
             unit=config.unit,
             sites_per_person=config.person_sites,
-            table=table,
             unpooled=not pinned,
         )
 
@@ -103,8 +101,20 @@ def files_taken(config: Config, public: PublicData) -> set[str]:
     return {stem(file).casefold() for file in path.iterdir()}
 
 
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and all(file.is_dir() for file in path.rglob("[!.]*"))
+def _is_empty_folder(source: DataConfig) -> bool:
+    """Whether `data.path` is a folder that holds no file but those that are named as public."""
+    if not (source.path and source.path.is_dir()):
+        return False
+    public = {path.resolve() for path in (source.public_path, source.test_path) if path}
+    return all(
+        file.is_dir() or not public.isdisjoint(_within(file, source.path))
+        for file in source.path.rglob("[!.]*")
+    )
+
+
+def _within(file: Path, folder: Path) -> list[Path]:
+    """The file, and each folder between it and `folder`."""
+    return [part.resolve() for part in (file, *file.parents) if folder in part.parents]
 
 
 def site_settings(config: Config, names: Sequence[str]) -> dict[str, Any]:
