@@ -147,6 +147,7 @@ def _report(arguments: argparse.Namespace) -> int:
             f"Site       {own.site}",
             f"Guarantee  {promise or 'none: the noise is repeatable'}",
             f"Protects   {protected(own.promise)}",
+            *([f"Person     {own.person}"] if own.person else []),
             f"Against    {own.promise.observer}",
             *(f"Outside    {each}" for each in own.promise.outside),
             f"Spend      {own.spend:.4g} (bookkeeping)",

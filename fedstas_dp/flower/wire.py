@@ -13,6 +13,7 @@ from fedstas_dp.config.base import Settings
 from fedstas_dp.config.features import Features
 from fedstas_dp.config.schema import Config
 from fedstas_dp.errors import ConfigError
+from fedstas_dp.flower.row_rules import RULES, RowRules, RuleName
 from fedstas_dp.protocol.input_map import InputMap
 from fedstas_dp.protocol.requests import Request
 from privacy import Budget, Gate, Gaussian, Planned, Scope, SubsampledGaussian
@@ -38,7 +39,10 @@ REFUSALS = {
     "encoding": "its features or labels are encoded differently",
     "partition": "it does not hold just its own share of the data, or has another client_column",
     "model": "its settings do not allow this model, or it builds another",
-    "unit": "it protects another unit, or needs a larger sites_per_person",
+    "unit": (
+        "it protects another unit, has another person_column, id_column or exact_ids, or needs a "
+        "larger sites_per_person"
+    ),
     "trust": "it needs another trust model, or more colluders",
     "cohort": "the cohort is too small for it",
     "peers": "it has not pinned the key of every other site",
@@ -133,8 +137,8 @@ class Invitation(_InRun):
     """The digest of each site's public key, by name."""
     share: str | None
     """The `share_mark` of the rows that the server deals to this site."""
-    client_column: str | None = None
-    """The column by which the server's settings divide one table among the sites."""
+    rules: RowRules
+    """What the run's report will say of the sites' rows."""
 
 
 class ReleaseRequest(_InRun):
@@ -190,6 +194,8 @@ class ReplyHeader(_Header):
     session: Token = "0" * 32
     """Drawn anew at each start of the site."""
     min_cohort: Count = 1
+    added_rules: Annotated[tuple[RuleName, ...], Field(max_length=len(RULES))] = ()
+    """The names of the `RowRules` that the site sets and the run does not."""
 
     @classmethod
     def read(cls, packet: Packet) -> Self | None:
@@ -211,6 +217,11 @@ def check_unit(config: Config) -> None:
         raise ConfigError(
             "sites_per_person: state the most sites that can hold rows of one person. Sites "
             "cannot see whom they share, so a federation has no default"
+        )
+    if config.unit == "person" and not config.data.person_column:
+        raise ConfigError(
+            "data.person_column: name the column that says who a row is about. The server and "
+            "every site must name the same one"
         )
 
 

@@ -14,6 +14,7 @@ from fedstas_dp.data.records import Records, offsets_of
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.files import write_whole
 from fedstas_dp.flower.keys import site_name
+from fedstas_dp.flower.row_rules import RowRules
 from fedstas_dp.flower.wire import ExpectedReleases, RunTerms
 from privacy import Budget, GaussianFilter, Ledger, Mechanism, RenyiFilter, Scope
 from privacy.core import renyi
@@ -26,28 +27,60 @@ SIMULATED = "released with repeatable noise"
 log = logging.getLogger(__name__)
 
 
-def total_ledger(folder: Path, budget: Budget, scope: Scope, repeatable_noise: bool) -> Ledger:
-    """Open the site's total. Its scope is the weakest that the site has ever accepted."""
+def total_ledger(
+    folder: Path,
+    budget: Budget,
+    scope: Scope,
+    repeatable_noise: bool,
+    person: RowRules | None = None,
+) -> Ledger:
+    """Open the site's total. Its scope is the weakest that the site has ever accepted.
+
+    `person` says which rows are one person's, where that is the unit.
+    """
     path, runs = folder / TOTAL, list((folder / RUNS).glob("*.jsonl"))
     if not path.exists() and runs:
         raise RunError(f"{path} is missing, so starting would refund the spend. Restore it")
-    stored = Ledger.open(path).terms.scope if path.exists() else scope
-    records = SIMULATED if repeatable_noise else ""
+    old = Ledger.open(path) if path.exists() else None
+    stored, counted = (scope, person) if old is None else (old.terms.scope, person_of(old))
+    records = _records(repeatable_noise, counted)
     total = Ledger(budget, [site_name(folder)], path=path, records=records, scope=stored)
     if total.charges < sum(Ledger.open(run).charges for run in runs):
         raise RunError(f"{path} lacks charges that the site's runs have made. Restore it")
-    if scope.implies(stored):
-        return total
-    if total.charges and not stored.implies(scope):
+    weakest = stored if scope.implies(stored) else scope
+    if total.charges and not stored.implies(weakest):
         raise ConfigError(f"{path} counts spend for {stored}, which says nothing about {scope}")
-    return _in_scope(total, path, scope)
+    if total.charges and counted != person:
+        raise ConfigError(
+            f"{path} counts spend for persons by {counted}, which says nothing about persons by "
+            f"{person}. Restore those settings"
+        )
+    if (weakest, person) == (stored, counted):
+        return total
+    return _in_scope(total, path, weakest, _records(repeatable_noise, person))
 
 
-def _in_scope(total: Ledger, path: Path, scope: Scope) -> Ledger:
+def _records(repeatable_noise: bool, person: RowRules | None) -> str:
+    rules = person.model_dump_json(exclude_none=True) if person else ""
+    return SIMULATED * repeatable_noise + rules
+
+
+def is_simulated(total: Ledger) -> bool:
+    """Whether the site's noise is repeatable."""
+    return total.terms.records.startswith(SIMULATED)
+
+
+def person_of(total: Ledger) -> RowRules | None:
+    """Which rows the total takes as one person's, where that is its unit."""
+    rules = total.terms.records.removeprefix(SIMULATED)
+    return RowRules.model_validate_json(rules) if rules else None
+
+
+def _in_scope(total: Ledger, path: Path, scope: Scope, records: str) -> Ledger:
     """Replace the total by one with the same gate and charges, in a scope where they hold too."""
     (draft := path.with_suffix(".part")).unlink(missing_ok=True)
     terms = total.terms
-    moved = Ledger(terms.budget, terms.clients, path=draft, records=terms.records, scope=scope)
+    moved = Ledger(terms.budget, terms.clients, path=draft, records=records, scope=scope)
     if total.gate:
         moved.freeze(total.gate.model_copy(update={"shares": MOST_SHARES}))
         moved.charge_together(total.history())

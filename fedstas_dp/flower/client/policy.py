@@ -5,6 +5,7 @@ from collections.abc import Collection
 from fedstas_dp.config.features import is_encoder
 from fedstas_dp.config.schema import Config
 from fedstas_dp.data.table_file import column_key
+from fedstas_dp.flower.row_rules import PERSON, RowRules, RuleName
 from fedstas_dp.flower.wire import MAX_STEPS, ExpectedReleases, Refusal, RunTerms
 from fedstas_dp.protocol.input_statistics import INPUT_STATISTICS
 from fedstas_dp.protocol.requests import ClientUpdateRequest, SumRequest
@@ -48,14 +49,19 @@ def check_run(
         _check_steps(planned.mechanism.steps)
 
 
-def check_division(own: Config, dividing: str | None) -> None:
-    """Refuse to divide a table otherwise than by the run's column, since shares could overlap."""
-    key, column = column_key(dividing) if dividing else None, own.data.client_column
-    if key and column and column_key(column) != key:
-        detail = f"data.client_column is {column!r} here and {dividing!r} at the server"
-        raise Refusal("partition", f"{detail}. Name the same column in both")
-    if key and not column and key in map(column_key, own.data.drop_columns):
-        raise Refusal("partition", f"Set data.client_column = {dividing!r}, as the run does")
+def check_rules(own: Config, run: RowRules) -> tuple[RuleName, ...]:
+    """Refuse a run whose report would be false of this site. Gives the rules that it adds."""
+    here, shared = RowRules.of(own.data), run.names()
+    dropped = set(map(column_key, own.data.drop_columns))
+    whole_file = not here.client_column and run.client_column not in dropped  # Nothing to divide.
+    for name in (*shared, *PERSON * (own.unit == "person")):
+        ours, theirs = getattr(here, name), getattr(run, name)
+        if ours != theirs and not (name == "client_column" and whole_file):
+            code = "unit" if name in (*PERSON, "id_column") else "partition"
+            values = (repr(value) if value is not None else "unset" for value in (ours, theirs))
+            detail = "data.{} is {} here and {} at the server".format(name, *values)
+            raise Refusal(code, f"{detail}. Set the same in both")
+    return tuple(n for n in here.names() if n not in shared and getattr(here, n) is not False)
 
 
 def check_request(own: Config, scope: Scope, request: SumRequest) -> None:

@@ -2,14 +2,23 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from fedstas_dp.config.base import Settings
+from fedstas_dp.data.table_file import column_key
 from fedstas_dp.errors import RunError
-from fedstas_dp.flower.client.accounts import RUNS, SIMULATED, TOTAL, run_terms, unprotected
+from fedstas_dp.flower.client.accounts import (
+    RUNS,
+    TOTAL,
+    is_simulated,
+    person_of,
+    run_terms,
+    unprotected,
+)
 from fedstas_dp.flower.keys import site_name
+from fedstas_dp.flower.row_rules import PERSON, RowRules
 from fedstas_dp.flower.wire import RUN_KEY, RunTerms
 from privacy import Budget, Charge, Gate, Ledger, Report, Scope
 from privacy.report.promise import OTHER_RUNS, Promise
@@ -35,6 +44,7 @@ class SiteReport(Settings):
     site: str
     guarantee: Budget | None = Field(description="over all runs; null if the noise is repeatable")
     promise: Promise
+    person: RowRules | None = Field(default=None, description="which rows are one person's")
     budget: Budget
     gate: Gate | None
     spend: float = Field(description="epsilon so far, which is bookkeeping and not a guarantee")
@@ -58,8 +68,9 @@ def site_report(folder: Path) -> SiteReport:
     total = Ledger.open(folder / TOTAL)
     return SiteReport(
         site=name,
-        guarantee=None if total.terms.records == SIMULATED else total.terms.budget,
+        guarantee=None if is_simulated(total) else total.terms.budget,
         promise=_promise(total.terms.scope, unprotected(folder)),
+        person=person_of(total),
         budget=total.terms.budget,
         gate=total.gate,
         spend=total.spend(),
@@ -109,6 +120,7 @@ def compare(site: SiteReport, report: Report) -> Comparison:
             Scope(**report.promise.model_dump(include={*Scope.model_fields})),
             terms.scope,
         ),
+        "definition of a person": (site.person and _person(report), site.person),
         "kind of run": (report.promise.federated or bool(report.migrated_from), True),
         "gate": (report.gate, run.gate or report.gate),
     }
@@ -124,6 +136,12 @@ def compare(site: SiteReport, report: Report) -> Comparison:
     if run.gate and report.spends[position] < run.spend * (1 - 1e-9):
         faults.append(f"the report's spend is {report.spends[position]:g}, not {run.spend:g}")
     return Comparison(faults=tuple(faults), unanswered=(theirs - ours).total())
+
+
+def _person(report: Report) -> RowRules:
+    stated: dict[str, Any] = {name: report.settings.get(f"data.{name}") for name in PERSON}
+    stated["person_column"] = column_key(str(stated["person_column"] or ""))
+    return RowRules().model_copy(update=stated)
 
 
 def _release(charge: Charge) -> tuple[object, ...]:

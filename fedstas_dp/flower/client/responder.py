@@ -27,10 +27,11 @@ from fedstas_dp.flower.client.accounts import (
 from fedstas_dp.flower.client.alignment import aligned
 from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
-from fedstas_dp.flower.client.policy import check_division, check_request, check_run, own_scope
+from fedstas_dp.flower.client.policy import check_request, check_rules, check_run, own_scope
 from fedstas_dp.flower.client.results import accept_results
 from fedstas_dp.flower.client.settings import check_settings, files_taken, own_data
 from fedstas_dp.flower.keys import site_name
+from fedstas_dp.flower.row_rules import PERSON, RowRules, RuleName
 from fedstas_dp.flower.shares import SHARE, pin_share, share_mark
 from fedstas_dp.flower.wire import (
     MESSAGE,
@@ -62,6 +63,7 @@ class _Joined(NamedTuple):
     site: Site
     task: Task
     expected: ExpectedReleases
+    added_rules: tuple[RuleName, ...]
 
 
 class Responder:
@@ -93,7 +95,9 @@ class Responder:
         task.prepare(self._records)
         self._encoder = task.encoder
         budget = Budget(epsilon=config.budget.epsilon, delta=config.budget.delta)
-        self.total = total_ledger(folder, budget, own_scope(config), config.noise_seed is not None)
+        person = RowRules.of(config.data, PERSON) if config.unit == "person" else None
+        repeatable = config.noise_seed is not None
+        self.total = total_ledger(folder, budget, own_scope(config), repeatable, person)
         note_unprotected(folder, config.data, self._public)
         self._joined: _Joined | None = None
         self._broadcasts = BroadcastReader()
@@ -135,6 +139,7 @@ class Responder:
             can_evaluate=bool(message.evaluation) and affords(total, *message.evaluation),
             session=self._peers.session,
             min_cohort=self._config.min_cohort or 1,
+            added_rules=self._joined.added_rules,
         )
         return header.packet(arrays)
 
@@ -156,7 +161,7 @@ class Responder:
             raise Refusal("partition", "Use the server's data, seed and settings for the partition")
         if others := self._whole_folder.intersection(map(str.casefold, invitation.sites)):
             raise Refusal("partition", f"data.path holds a file for the site {min(others)!r} too")
-        check_division(own, invitation.client_column)
+        added_rules = check_rules(own, invitation.rules)
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
         needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]
@@ -185,7 +190,7 @@ class Responder:
                 statistics=self._statistics,
                 noise_seed=self._config.noise_seed,
             )
-            self._joined = _Joined(terms, encoding, site, task, invitation.expected)
+            self._joined = _Joined(terms, encoding, site, task, invitation.expected, added_rules)
             log.info("Joined run %s, of epsilon %g", terms.run, terms.budget.epsilon)
             self._warn_if_empty()
 
@@ -203,7 +208,7 @@ class Responder:
         request, terms, total = message.request, message.terms, self.total
         if self._joined is None or self._joined.terms != terms:
             raise Refusal("uninvited")
-        _, _, site, task, expected = self._joined
+        _, _, site, task, expected, _ = self._joined
         broadcast, masked = Broadcast(torch.zeros(0)), None
         if not isinstance(request, SizeRequest):
             check_request(self._config, terms.scope, request)

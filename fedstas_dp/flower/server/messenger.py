@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fedstas_dp.flower.keys import key_digest
+from fedstas_dp.flower.row_rules import RowRules
 from fedstas_dp.flower.server.availability import MALFORMED, Availability
 from fedstas_dp.flower.server.replies import is_well_formed
 from fedstas_dp.flower.wire import (
@@ -32,7 +33,7 @@ class Messenger:
         plan: Gives the plan or, before there is one, its dry run.
         encoding: The content of `encoding.json`.
         shares: The `share_mark` of each site that is dealt a share, by name.
-        client_column: The column by which the run's settings divide one table among the sites.
+        rules: What the run's settings say of the sites' rows.
         note: Told of each failure, with the site and what it did.
         timeout: Seconds to wait for a reply.
     """
@@ -45,7 +46,7 @@ class Messenger:
         plan: Callable[[], Plan],
         encoding: dict[str, Any],
         shares: Mapping[str, str | None],
-        client_column: str | None,
+        rules: RowRules,
         note: Callable[[int, str], None],
         timeout: float,
     ) -> None:
@@ -55,7 +56,7 @@ class Messenger:
         self._input_maps: dict[str, str | None] = {}  # The one that each session is known to hold.
         self._last_updates: dict[int, Mechanism] = {}
         self._evaluated: dict[int, set[str]] = {}  # The channels since each site's last update.
-        self._charges_read, self._shares, self._client_column = 0, shares, client_column
+        self._charges_read, self._shares, self._rules = 0, shares, rules
         columns = [feature["name"] for feature in encoding.get("features", ())]
         self.availability = Availability(
             transport, self._names, self._invitation, note, columns, timeout
@@ -104,7 +105,7 @@ class Messenger:
             ),
             encoding=self._encoding,
             share=self._shares.get(self._names[site]),
-            client_column=self._client_column,
+            rules=self._rules,
             sites=dict(zip(self._names, self._keys, strict=True)),
         ).packet()
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedstas_dp.config.schema import Config
 from fedstas_dp.errors import RunError
+from fedstas_dp.flower.row_rules import FRACTIONS, RowRules
 from fedstas_dp.flower.server.messenger import Messenger
 from fedstas_dp.flower.server.state import AskedSize, ServerState
 from fedstas_dp.flower.wire import Arrays, RunTerms, Transport
@@ -64,7 +65,7 @@ class RemoteSites:
             plan,
             encoding,
             shares,
-            config.data.client_column,
+            RowRules.of(config.data),
             self._note,
             timeout,
         )
@@ -109,6 +110,7 @@ class RemoteSites:
         self.ledger.freeze(gate)
 
     def ask(self, request: Request, broadcast: Broadcast) -> Iterator[Reply]:
+        self._note_rules(request.clients.tolist())
         if isinstance(request, SizeRequest):
             yield self._ask_sizes(request, broadcast)
             return
@@ -143,6 +145,12 @@ class RemoteSites:
             f"Site {self.ledger.name(site)!r} {what}" + (f", {times} times." if times > 1 else ".")
             for site, failures in sorted(self._state.failures.items())
             for what, times in failures.items()
+        ]
+        notes += [
+            f"Site {self.ledger.name(site)!r} sets data.{name}, which the run does not."
+            + " The rows that this takes as public have no protection." * (name in FRACTIONS)
+            for site, names in sorted(self._state.added_rules.items())
+            for name in sorted(names)
         ]
         absent = sorted(set(range(len(self.ledger))) - self.charged())
         return notes + [f"Site {self.ledger.name(site)!r} took no part." for site in absent]
@@ -197,6 +205,13 @@ class RemoteSites:
         for site, asked in self._unpaid_sizes().items():
             if site not in but and (final or asked.mechanism.kind != "geometric"):
                 self.ledger.charge([site], asked.mechanism, SIZE, round=asked.round)
+
+    def _note_rules(self, sites: Collection[int]) -> None:
+        known = self._state.added_rules
+        for site in sites:
+            if new := set(self._availability.headers[site].added_rules) - known.get(site, set()):
+                known.setdefault(site, set()).update(new)
+                self._state.save(self._path)
 
     def _note(self, site: int, what: str) -> None:
         failures = self._state.failures.setdefault(site, {})

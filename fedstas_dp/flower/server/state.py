@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedstas_dp.errors import RunError
 from fedstas_dp.files import write_whole
+from fedstas_dp.flower.row_rules import RuleName
 from fedstas_dp.flower.wire import Token, new_token
 from privacy import Ledger
 from privacy.core.mechanisms import CountMechanism
@@ -29,6 +30,8 @@ class ServerState(BaseModel):
     run: Token = Field(default_factory=new_token)
     asked_sizes: dict[int, AskedSize] = {}
     failures: dict[int, dict[str, int]] = {}
+    added_rules: dict[int, set[RuleName]] = {}
+    """The `RowRules` that each site has set beyond the run's, at any of its releases."""
 
     @classmethod
     def load(cls, path: Path, ledger: Ledger) -> Self:
