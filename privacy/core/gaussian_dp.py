@@ -16,6 +16,7 @@ from privacy.core.schema import Floats
 
 _SLACK = 1e-6  # taken off log delta; it is ten times the largest rounding error
 _LEAST_MU = 1e-6
+_MOST_MU = 1e5  # Beyond it, rounding would spoil the steps, and the tail bound is close enough.
 
 
 def epsilon(mu: ArrayLike, delta: float) -> Floats:
@@ -26,15 +27,15 @@ def epsilon(mu: ArrayLike, delta: float) -> Floats:
     """
     if not 0 < delta < 1:
         raise ValueError(f"delta must lie between 0 and 1, not {delta}")
-    shift = np.maximum(mu, _LEAST_MU)
-    wanted = math.log(delta) - _SLACK
-    bound = shift**2 / 2 + shift * math.sqrt(-2 * wanted)
+    given, wanted = np.asarray(mu, float), math.log(delta) - _SLACK
+    shift = given.clip(_LEAST_MU, _MOST_MU)
+    bound, tail = (each * (each / 2 + math.sqrt(-2 * wanted)) for each in (shift, given))
     for _ in range(7):
         first = log_ndtr(shift / 2 - bound / shift)
         second = bound + log_ndtr(-shift / 2 - bound / shift)
         log_delta = first + np.log(-np.expm1(second - first))
         bound = np.maximum(bound + (log_delta - wanted) * np.exp(log_delta - second), 0)
-    return np.where(np.asarray(mu) == 0, 0, bound)
+    return np.where((given == 0) | (given > _MOST_MU), tail * (1 + 1e-12), bound)
 
 
 def largest_mu(most_epsilon: float, delta: float) -> float:

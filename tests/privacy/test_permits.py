@@ -231,3 +231,13 @@ def test_complex_sums_and_spent_iterators_are_refused():
     assert ledger.can_pay(clients, release)
     with pytest.raises(LedgerError, match="used up"):
         ledger.charge(clients, release)
+
+
+@pytest.mark.parametrize("mu", [9e4, 1.1e5, 9e7, 2e8, 1e30])
+def test_epsilon_is_an_upper_bound_at_almost_no_noise(mu):
+    found = float(gaussian_dp.epsilon(mu, 1e-5))
+    with mp.workdps(90):
+        shift, bound = mp.mpf(mu), mp.mpf(found)
+        tail = mp.exp(bound) * mp.ncdf(-shift / 2 - bound / shift)
+        assert mp.ncdf(shift / 2 - bound / shift) - tail <= 1e-5
+    assert found < 1.001 * mu**2 / 2
