@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fedstas_dp.cli.compare import show
 from fedstas_dp.cli.options import Commands, add_config_options
 from fedstas_dp.cli.run import new_folder
-from fedstas_dp.errors import ConfigError
+from fedstas_dp.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
     from fedstas_dp.sweep import Outcome
@@ -84,7 +84,10 @@ def main(arguments: argparse.Namespace) -> int:
     for message in by_reason(outcome.failures):
         tell(f"fedstas-dp: failed: {message}")
     if outcome.finished:
-        show(out)
+        try:
+            show(out)
+        except RunError as error:  # The runs are no less finished for having no score.
+            tell(f"fedstas-dp: {error}")
     if not outcome.complete:
         tell(again)
     return 0 if outcome.complete else 1

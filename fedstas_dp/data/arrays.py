@@ -21,7 +21,7 @@ from fedstas_dp.data.identity import (
     numbered,
     split_note,
 )
-from fedstas_dp.data.overlap import CONTENT, Marks, mark_row_ids
+from fedstas_dp.data.overlap import CONTENT, INPUTS, Marks, mark_row_ids
 from fedstas_dp.data.spelling import ROUNDED_CODE, as_bit, id_text, missing_ids
 from fedstas_dp.errors import DataError
 
@@ -155,9 +155,11 @@ def from_arrays(
         return mix(hashed, names[targets] if labels else row_hashes(targets))
 
     y_private, test = targets(y[rest]), (test[0], targets(test[1])) if test else None
-    protected[CONTENT] = contents(row_hashes(x)[rest], y_private)
+    protected[INPUTS] = row_hashes(x)[rest]
+    protected[CONTENT] = contents(protected[INPUTS], y_private)
     if test and not config.public_fraction:
-        published[CONTENT] = contents(row_hashes(test[0]), test[1])
+        published[INPUTS] = row_hashes(test[0])
+        published[CONTENT] = contents(published[INPUTS], test[1])
     return Dataset(
         inputs=lambda rows: x[rest[rows]],
         targets=y_private,

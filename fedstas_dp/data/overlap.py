@@ -13,10 +13,11 @@ from fedstas_dp.errors import DataError
 
 Marks = dict[str, np.ndarray]
 """Hashes by what they stand for: "person", "client", "row id", "file", or one of ROWS."""
-CONTENT, CELLS = ROWS = "content", "cells"
-"""A row's inputs and label, and all the cells of a table's row.
+CONTENT, CELLS, INPUTS = ROWS = "content", "cells", "inputs"
+"""A row's inputs and label, all the cells of a table's row, and its inputs alone.
 
 Other columns can hide a copy, as the name of a split does, or show one, as a row number does.
+The inputs alone are compared only between runs, whose labels may differ.
 """
 COLUMNS = "columns"
 """Beside a table's marks, a hash of each kind and its columns. Only equal ones can be compared."""
@@ -156,10 +157,10 @@ def mark_row_ids(protected: Marks, ids: Ids, rows: np.ndarray) -> None:
 def check_apart(protected: Marks, public: Marks, where: str) -> None:
     """Refuse public data that holds a protected unit, or copies of the private rows."""
     for kind in filter(protected.__contains__, public):
-        if kind in ROWS:
+        if kind in (CONTENT, CELLS):
             least = _FEW if kind == CONTENT and CELLS in public else 0
             check_not_copied(protected[kind], public[kind], where, kind == CONTENT, least)
-        elif kind != COLUMNS and np.isin(public[kind], protected[kind]).any():
+        elif kind not in (INPUTS, COLUMNS) and np.isin(public[kind], protected[kind]).any():
             numbers = (
                 ". If the two only number their own rows, a row number is no lasting id: leave "
                 "data.id_column unset and drop that column, or take it out of the public data"

@@ -18,6 +18,7 @@ from fedstas_dp.data.overlap import (
     CELLS,
     COLUMNS,
     CONTENT,
+    INPUTS,
     Marks,
     check_files_differ,
     check_not_copied,
@@ -70,7 +71,9 @@ def read_table(
     used = set(map(column_key, (*columns, config.label_column or "")))
     used |= {column_key(config.text_column)} if config.text_column else set()
     naming = {column_key(name) for role, name in column_roles(config) if role in NAMING_ROLES}
-    learnt = row_contents(whole, used)
+    label = {column_key(config.label_column or "")}
+    inputs = row_contents(whole, used - label)
+    learnt = inputs + row_contents(whole, label)
     kept = learnt + row_contents(whole, naming - used)
     contents = kept + row_contents(whole, whole.names.keys() - used - naming)
     # Rows that name their unit are clipped together, so a panel may repeat them in every wave.
@@ -145,7 +148,7 @@ def read_table(
         own = of_units.hashes()[rest] if row_ids and person_ids else identities
         client_list.check_not_ids(clients, own, config.exact_ids, unit)
 
-    protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest]}
+    protected: Marks = {CONTENT: learnt[rest], CELLS: contents[rest], INPUTS: inputs[rest]}
     if unit == "person" and person_ids:
         protected["person"] = person_ids.named(rest)
     elif unit == "client" and clients:
@@ -227,7 +230,9 @@ def _published(
     used: set[str],
 ) -> Marks:
     """The marks of a public table, of the kinds in `protected`. `used` are the columns' keys."""
-    marks = {CONTENT: row_contents(public, used)}
+    label = {column_key(config.label_column or "")}
+    marks = {INPUTS: row_contents(public, used - label)}
+    marks[CONTENT] = marks[INPUTS] + row_contents(public, label)
     marks[CELLS] = marks[CONTENT] + row_contents(public, public.names.keys() - used)
     columns = {
         "person": config.person_column,

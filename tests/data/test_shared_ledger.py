@@ -346,3 +346,27 @@ def test_a_public_table_serves_again_with_other_features(with_test):
     with_test(ROWS[:100], ROWS[150:][::-1], header)
     with pytest.raises(LedgerError, match="other columns than an earlier run"):
         with_test(ROWS[:100], ROWS[140:], header)
+
+
+@pytest.mark.parametrize("source", ["table", "npz"])
+def test_another_label_does_not_hide_protected_rows(tmp_path, source):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+
+    def start(number, rows, labels):
+        y, path = np.array(labels)[np.arange(400) % 2], tmp_path / f"{number}.npz"
+        data = {"name": source, "labels": labels}
+        if source == "npz":
+            np.savez(path, x_train=x[rows], y_train=y[rows], x_test=x[~rows], y_test=y[~rows])
+            data["path"] = path
+        for key, side in (("path", rows), ("test_path", ~rows)) if source == "table" else ():
+            data |= {key: tmp_path / f"{key}{number}.csv", "label_column": "y"}
+            lines = (f"{a},{b},{c}\n" for (a, b), c in zip(x[side], y[side], strict=True))
+            data[key].write_text("a,b,y\n" + "".join(lines))
+        budget = {"ledger": tmp_path / "total.jsonl", "total_epsilon": 9}
+        config = fedstas_dp.load_config({"data": data, "budget": budget})
+        open_shared(config, load_for(config)).charge([0], RELEASE)
+
+    start(1, np.arange(400) < 300, ["no", "yes"])
+    start(2, np.arange(400) < 300, ["well", "ill"])
+    with pytest.raises(LedgerError, match="holds rows that an earlier run"):
+        start(3, np.arange(400) >= 100, ["off", "on"])
