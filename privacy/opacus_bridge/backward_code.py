@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from privacy.core.errors import UnaccountableLoop
 from privacy.opacus_bridge.model import graph_of, same
 from privacy.opacus_bridge.operations import Layout, Mixed, Reduced, Rows, foreign_among
-from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced, traced, untraced
+from privacy.opacus_bridge.tracing import ONE_BY_ONE, READ, Trace, Traced, traced, untraced
 
 _REFUSAL = (
     "a gradient hook or custom backward may only scale or mask each record's own gradient, as in "
@@ -78,16 +79,20 @@ def reading_only(hook: Callable[..., Any]) -> Callable[..., Any]:
     """A layer's or node's hook, refused if it changes the gradients of several records."""
 
     def followed(*args: Any) -> Any:
-        for trace in _CHECKED:
-            trace.note_read()
-        if all(trace.alone for trace in _CHECKED):
+        if not _CHECKED:
             return hook(*args)
-        copies = tree_map_only(Tensor, Tensor.clone, args)
-        returned = hook(*copies) is not None
-        pairs = zip(tree_leaves(args), tree_leaves(copies), strict=True)
-        if returned or not all(given is copy or same(given, copy) for given, copy in pairs):
+        trace = _CHECKED[0]
+        given = tree_map_only(Tensor, lambda each: _enter(trace, each, READ), args)
+        result = hook(*given)
+        trace.in_backward_code = False
+        trace.note_read()
+        pairs = zip(tree_leaves(args), tree_leaves(given), strict=True)
+        edited = not all(old is new or same(old, untraced(new)) for old, new in pairs)
+        if edited or (result is not None and not trace.alone):
             raise UnaccountableLoop(_REFUSAL)
-        return None
+        for gradient in filter(torch.is_tensor, tree_leaves(result)):
+            _check_result(trace, gradient, READ)
+        return tree_map_only(Tensor, untraced, result)
 
     return hook if _is_stock(getattr(hook, "func", hook)) else followed
 

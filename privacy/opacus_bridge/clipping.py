@@ -171,5 +171,6 @@ def _zero_if_not_finite(gradients: tuple[torch.Tensor, ...]) -> None:
     finite = [g[..., None].sum(tuple(range(1, g.ndim + 1))).isfinite() for g in gradients]
     bad = ~torch.stack([rows.to(finite[0].device) for rows in finite]).all(0)
     if bad.any():
-        for gradient in gradients:
-            gradient[bad.to(gradient.device)] = 0
+        for gradient in gradients:  # Not in place, since its rows may share their memory.
+            rows = bad.to(gradient.device).view(-1, *[1] * (gradient.ndim - 1))
+            gradient.data = gradient.masked_fill(rows, 0)

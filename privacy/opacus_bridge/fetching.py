@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from opacus import data_loader
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import collate
@@ -54,10 +55,9 @@ def _fetch(fetcher: Any, rows: Any) -> Any:
 
 
 def _collated(function: Any, items: list[Any]) -> Any:
-    while inner := getattr(function, "wrapped_collator_fn", None) or getattr(
-        function, "keywords", {}
-    ).get("collate_fn"):  # Opacus's wrapper for empty draws is a partial before version 1.6.
-        function = inner
+    while getattr(getattr(function, "func", function), "__module__", "") == data_loader.__name__:
+        keywords = getattr(function, "keywords", None)  # Opacus's wrapper is a partial before 1.6.
+        function = keywords["collate_fn"] if keywords else function.wrapped_collator_fn
     if function is default_collate or len(items) == 1:
         return function(items)
     batches = [function([item]) for item in items]

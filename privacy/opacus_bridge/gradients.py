@@ -141,7 +141,7 @@ def ghost_backward(loss: Any, drawn: int) -> None:
             vars(layer)["max_batch_len"] = len(losses)
     samplers = dict.fromkeys(map(type, hooks._module.modules()), keep)
     with replaced(hooks, NORM_SAMPLERS=samplers, use_ghost_clipping=True):
-        (_wide(losses).mean() if loss.loss_reduction == "mean" else losses.sum()).backward()
+        (_wide(losses).mean() if hooks.loss_reduction == "mean" else losses.sum()).backward()
     loss.optimizer.zero_grad()
     forget_passes(hooks._module)
     for p in hooks.trainable_parameters:

@@ -22,7 +22,7 @@ from privacy.ledger import Ledger
 from privacy.opacus_bridge import copies
 from privacy.opacus_bridge.constants import Constants
 from privacy.opacus_bridge.generators import reachable
-from privacy.subsets import base_rows
+from privacy.subsets import base_rows, identity
 
 _FROM_DATA_LOADER = DPDataLoader.from_data_loader.__func__
 _ACCOUNTS: "weakref.WeakKeyDictionary[Ledger, Account]" = weakref.WeakKeyDictionary()
@@ -36,7 +36,8 @@ IMPORT_FIRST = "import privacy.opacus_bridge before you call make_private"
 class Account:
     """What this process knows of one ledger.
 
-    By a data set's id, `claims` has each client's rows of it. `loops` has each client's latest.
+    By a data set's `identity`, `claims` has each client's rows of it. `loops` has each client's
+    latest.
     """
 
     claims: dict[int, tuple[object, dict[int, Any]]] = field(default_factory=dict)
@@ -156,9 +157,9 @@ def claim(ledger: Ledger, client: int, dataset: Any) -> None:
     if len(ledger) == 1:
         return
     claims = Account.of(ledger).claims
-    mine = [(base, np.concatenate(runs)) for base, runs in base_rows([dataset])]
-    for base, rows in mine:
-        for other, theirs in claims.get(id(base), (None, {}))[1].items():
+    mine = [(base, identity(base), np.concatenate(runs)) for base, runs in base_rows([dataset])]
+    for _, key, rows in mine:
+        for other, theirs in claims.get(key, (None, {}))[1].items():
             if other != client and np.isin(rows, theirs).any():
                 raise UnaccountableLoop(
                     f"clients {ledger.name(other)!r} and {ledger.name(client)!r} would train on "
@@ -167,13 +168,13 @@ def claim(ledger: Ledger, client: int, dataset: Any) -> None:
                 )
     if ledger.total is not None:
         claim(ledger.total, client, dataset)
-    for base, rows in mine:
-        if id(base) not in claims:
+    for base, key, rows in mine:
+        if key == id(base) and key not in claims:
             try:
-                claims[id(base)] = weakref.finalize(base, claims.pop, id(base)), {}
+                claims[key] = weakref.finalize(base, claims.pop, key), {}
             except TypeError:  # A list cannot be watched. While it is held, no other gets its id.
-                claims[id(base)] = base, {}
-        held = claims[id(base)][1]
+                claims[key] = base, {}
+        held = claims.setdefault(key, (None, {}))[1]
         held[client] = np.union1d(held.get(client, rows), rows)
 
 

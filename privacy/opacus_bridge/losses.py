@@ -1,6 +1,7 @@
 """Judges a traced loss, and the inputs that Opacus has stored on the way to it."""
 
 import itertools
+from typing import Any
 
 from opacus.layers.dp_rnn import RNNLinear
 from opacus.utils.module_utils import has_trainable_params
@@ -16,8 +17,9 @@ from privacy.opacus_bridge.operations import (
     Rows,
     foreign_among,
 )
-from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced
+from privacy.opacus_bridge.tracing import ONE_BY_ONE, Trace, Traced, traced
 
+_MISPLACED = Mixed("a trainable layer does not have one row per record on the batch axis")
 _CHECKS = itertools.count(1)
 
 
@@ -77,6 +79,13 @@ def _check_terms(loss: Traced, reduction: str | None) -> None:
 def batch_axis(layer: nn.Module, *, batch_first: bool) -> int:
     """Where Opacus looks for the records in this layer's inputs."""
     return 0 if batch_first or isinstance(layer, RNNLinear) else 1
+
+
+def check_rows(outputs: Any, source: Any, axis: int) -> None:
+    """Mark a trainable layer's outputs as mixed, unless `source` has the records on this axis."""
+    layout = source._layout if isinstance(source, Traced) and not source._trace.alone else None
+    if isinstance(layout, Rows) and layout != Rows(axis):
+        traced(outputs, source._trace, _MISPLACED)
 
 
 def check_one_batch(model: nn.Module, trace: Trace) -> None:

@@ -132,6 +132,9 @@ class Meter:
                 "another optimizer has left part of its sum in this model. Finish each pass of "
                 "BatchMemoryManager before another client's turn, and call zero_grad"
             )
+        for p in () if self._summed else (p for g in optimizer.param_groups for p in g["params"]):
+            if not (p.requires_grad and hasattr(getattr(p, "summed_grad", None), "_processed")):
+                p.summed_grad = None  # It was frozen with part of an earlier sum.
         _SUMMING.update(dict.fromkeys(optimizer.params, self._summed))
         if not clipping.is_unchanged(optimizer, "summed_grad"):
             raise UnaccountableLoop("summed_grad has changed, and may no longer be a clipped sum")

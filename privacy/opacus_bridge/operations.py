@@ -287,9 +287,10 @@ def _axis_after(call: Call, key: str, ndim: int, axis: int) -> int | None:
         dims = _dims(args, ndim)
         if name == "slice" and call.out.shape == args["self"].shape:
             return axis
-        others = [args[each] for each in ("self", "src") if torch.is_tensor(args.get(each))]
-        if key == "index" and any(t.shape[axis] != args[key].shape[axis] for t in others):
-            return None  # A record's place would decide which row of a longer table it gets.
+        if name.startswith(("gather", "scatter")) and args["index"].ndim == ndim:
+            tensors = (args.get(each) for each in ("self", "index", "src"))
+            if len({each.shape[axis] for each in tensors if isinstance(each, Tensor)}) > 1:
+                return None  # These do not broadcast, so a record's place would decide its result.
         dropped = sum(dim < axis for dim in dims) if call.out.ndim < ndim else 0
         return None if axis in dims else axis - dropped
     if name == "index_put":  # Only `rows[mask] = number`.

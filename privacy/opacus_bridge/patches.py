@@ -49,7 +49,7 @@ from privacy.opacus_bridge import (
 )
 from privacy.opacus_bridge.constants import is_declared, running_layers
 from privacy.opacus_bridge.following import FOLLOWED, followed_in
-from privacy.opacus_bridge.losses import batch_axis
+from privacy.opacus_bridge.losses import batch_axis, check_rows
 from privacy.opacus_bridge.operations import Drawn, Rows
 
 
@@ -247,7 +247,12 @@ def _pair_with_input(hooks: Any, original: Callable[[], Any]) -> Any:
         stored = vars(hooks.module).get("activations", [])[hooks.earlier_calls :]
         pair = partial(_bring_forward, followed.meter.wrapper, stored[-1:])
         hooks.user_hooks = [pair, *hooks.user_hooks]
-    return original()
+    outputs = original()
+    if followed and stored:
+        axis = batch_axis(hooks.module, batch_first=followed.meter.batch_first)
+        first = tree_leaves(outputs)[0]
+        check_rows(first, first, axis)
+    return outputs
 
 
 def _bring_forward(wrapper: Callable[[], Any], own: list[Any], layer: Any, *_: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils._expanded_weights import ExpandedWeight
 from torch.overrides import (
     TorchFunctionMode,
     _get_current_function_mode_stack,
@@ -24,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from privacy.opacus_bridge import generators
 from privacy.opacus_bridge.constants import FROM_DATA
 from privacy.opacus_bridge.dispatch import MET
+from privacy.opacus_bridge.losses import check_rows
 from privacy.opacus_bridge.operations import READING_ATTRIBUTES, Drawn, Mixed, Rows
 from privacy.opacus_bridge.tracing import Trace, Traced, joined, traced
 
@@ -72,7 +74,11 @@ class RandomRows(TorchFunctionMode):
         if not (func in _FILLS or func in _READS):
             if func in _SIZED and any(isinstance(each, Traced) for each in args):
                 trace.counted = True
-            return _noting_operands(func(*args, **kwargs), args, kwargs)
+            out = func(*args, **kwargs)
+            for each in (*args[1:], *kwargs.values()):  # In "ew" mode, layers have no hooks.
+                if isinstance(each, ExpandedWeight) and args:
+                    check_rows(out, args[0], 0 if each.batch_first else 1)
+            return _noting_operands(out, args, kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if any(isinstance(each, Traced) for each in tensors):
             return func(*args, **kwargs)

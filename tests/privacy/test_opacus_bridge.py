@@ -412,7 +412,7 @@ def test_a_second_make_private_cannot_escape_the_budget():
 def test_another_clients_records_are_refused_until_the_client_is_named():
     loop, ledger = Loop(), Ledger(AMPLE, ["a", "b"])
     loop.attach(ledger, "a")
-    loop.make_private(data_loader=Loop().plain_loader)
+    loop.make_private(data_loader=Loop(records=210).plain_loader)
     loop.refuses("not charged", loop.loader)
     loop.attach(ledger, "b")
     loop.train(loop.loader)

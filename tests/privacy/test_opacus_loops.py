@@ -684,3 +684,23 @@ def test_a_public_count_does_not_go_with_a_delta_from_the_true_one():
     with pytest.raises(UnaccountableLoop, match="delta follows"):
         attach_budget(optimizer, loader, Budget(epsilon=1, delta=0.01 / RECORDS), **size)
     attach_budget(optimizer, loader, Budget(epsilon=1, delta=0.01 / 12), **size)
+
+
+def test_clients_may_not_share_records_through_two_data_sets():
+    ledger, x, y = Ledger(BUDGET, 2), torch.randn(40, 4), torch.zeros(40).long()
+
+    def attach(client, rows):
+        net = nn.Linear(4, 2)
+        _, optimizer, loader = PrivacyEngine().make_private(
+            module=net,
+            optimizer=torch.optim.SGD(net.parameters(), lr=0.1),
+            data_loader=DataLoader(Subset(TensorDataset(x, y), rows), batch_size=4),
+            noise_multiplier=5.0,
+            max_grad_norm=1.0,
+        )
+        attach_budget(optimizer, loader, ledger, client)
+
+    attach(0, range(20))
+    attach(1, range(20, 40))
+    with pytest.raises(UnaccountableLoop, match="same records"):
+        attach(1, range(19, 40))

@@ -14,6 +14,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.layers import DPGRU, DPLSTM, DPMultiheadAttention
 from opacus.utils.batch_memory_manager import BatchMemoryManager, wrap_data_loader
+from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -68,6 +69,7 @@ class Loop:
             max_grad_norm=CLIP,
             **options,
         )
+        self.net = self.model if options.get("grad_sample_mode") == "ew" else self.net
         self.ledger = Ledger(Budget(epsilon=50, delta=1e-5))
         size = {"records": count, "batch_size": count}
         attach_budget(self.optimizer, self.loader, self.ledger, **size)
@@ -236,6 +238,7 @@ MIXING_LOSSES = {
         each(o, y) * torch.ones(99, 2).cumsum(0).gather(1, y[:, None])[:, 0]
     ).mean(),
     "diagonal": lambda o, y: o.repeat(1, 9)[(r := torch.arange(len(y))), r].mean(),
+    "first row": lambda o, y: F.cross_entropy(o.scatter(1, torch.tensor([[0]]), -9.0), y),
     "root": lambda o, y: F.mse_loss(o[:, 0], y.float()).sqrt(),
     "product": lambda o, y: each(o, y).mean() * o.mean(),
     "broadcast": lambda o, y: F.mse_loss(o[:, :1], y.float()),
@@ -606,7 +609,8 @@ def with_backward_code(where):
 )
 def test_backward_code_that_mixes_records_needs_batches_of_one(where):
     Loop().refuses("max_physical_batch_size=1", with_backward_code(where))
-    assert moved_by_one_record(OUTLYING, Net, with_backward_code(where), alone=True) < 1.001
+    if where != "in place":  # torch forbids that.
+        assert moved_by_one_record(OUTLYING, Net, with_backward_code(where), alone=True) < 1.001
 
 
 def test_a_batch_may_not_choose_between_its_losses():
@@ -763,3 +767,76 @@ def test_two_batches_may_not_await_their_backward_passes_together(first, alone):
     losses = [F.cross_entropy(loop.net(x), y) for _ in "12" for x, y in [next(iter(loop.loader))]]
     with pytest.raises(UnaccountableLoop, match="also run on another batch"):
         losses[first].backward()
+
+
+def test_a_record_that_is_not_finite_leaves_rows_that_share_its_memory():
+    x = torch.cat([VECTORS[:-1], torch.full((1, 4), math.nan)])
+    options = {"grad_sample_mode": "ew", "loss_reduction": "sum"}
+    assert moved_by_one_record(x, Net, lambda out, _: out.sum(), **options) < 1.001
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        return torch.stack([super().forward(x), super().forward(-x)])
+
+
+@pytest.mark.parametrize(
+    ("mode", "forward", "layer"),
+    [
+        ("hooks", lambda x, heads: heads(x).mean(0), TwoHeads),
+        ("ew", lambda x, layer: layer(torch.stack([x, -x])).mean(0), nn.Linear),
+    ],
+)
+def test_a_layer_must_have_the_records_on_the_batch_axis_even_if_sizes_agree(mode, forward, layer):
+    Loop(Net(forward, layer(4, 4)), VECTORS[:2], grad_sample_mode=mode).refuses("batch axis")
+
+
+def test_a_ghost_loss_takes_the_models_reduction():
+    def summed(stated):
+        torch.manual_seed(0)
+        loop = Loop(
+            grad_sample_mode="ghost",
+            loss_reduction="sum",
+            criterion=nn.CrossEntropyLoss(reduction="sum"),
+        )
+        loop.ghost = [
+            lambda out, y: DPTensorFastGradientClipping(
+                loop.model, loop.optimizer, 1e-4 * each(out, y), stated
+            )
+        ]
+        return loop.train().tolist()
+
+    assert summed("mean") == summed("sum")
+
+
+def test_a_layers_hook_may_not_carry_a_gradient_to_the_next_record():
+    layer, norms = nn.Tanh(), []
+
+    def scaled(_, given, __):
+        norms.append(given[0].norm())
+        return (given[0] / sum(norms),)
+
+    layer.register_full_backward_hook(scaled)
+    Loop(alone=True).refuses("gradient hook", lambda out, y: F.cross_entropy(layer(out), y))
+
+
+def test_a_partial_collate_function_is_kept():
+    def doubled(rows, collate_fn):
+        x, y = collate_fn(rows)
+        return 2 * x, y
+
+    loop = Loop(loader={"collate_fn": functools.partial(doubled, collate_fn=default_collate)})
+    assert next(iter(loop.loader))[0].tolist() == (2 * VECTORS).tolist()
+
+
+def test_a_parameter_that_is_frozen_within_a_draw_keeps_no_part_of_its_sum():
+    loop = Loop(alone=True)
+    bias = loop.net.head.bias
+    for step in range(2):
+        for place, (x, _) in enumerate(loop.loader):
+            bias.requires_grad_(place == 0 or step == 1)
+            (loop.net(x).sum() * (step == 0)).backward()
+            loop.optimizer.step()
+            summed = bias.summed_grad
+            loop.optimizer.zero_grad()
+    assert summed.tolist() == [0, 0]
