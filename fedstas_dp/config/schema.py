@@ -280,6 +280,8 @@ class Config(Settings):
         cohort = self.clients_per_round
         if self.trust == "distributed" and cohort and (self.colluders or 1) >= cohort:
             raise ValueError(no_honest_member(self.colluders or 1, cohort))
+        if self.trust != "local" and cohort and (self.min_cohort or 1) > cohort:
+            raise ValueError(f"min_cohort: no round has so many, at clients_per_round = {cohort}")
         if self.unit != "client":
             return self
         if self.rule in ("stratified", "size", "published"):

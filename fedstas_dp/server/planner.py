@@ -70,6 +70,8 @@ def initial_plan(
     if table and table.linear and not config.clients_per_round:
         # A joint sum has least noise over all clients. Apart, a sample of them is cheaper to run.
         cohort = max(cohort, min(clients, _LINEAR_COHORT)) if config.trust == "local" else clients
+    if config.trust != "local" and not config.clients_per_round:
+        cohort = max(cohort, min(clients, config.min_cohort or 1))
     if cohort > clients:
         raise ConfigError(f"clients_per_round: cannot draw {cohort} of {clients} clients")
     scope = _scope(config, cohort)

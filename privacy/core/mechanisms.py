@@ -5,6 +5,7 @@ scope names another. Making a release charges nothing: charge the same object to
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -21,6 +22,7 @@ from privacy.core.schema import Checked, Count, Floats, Ints, Multiple, Rate
 NoiseMultiplier = Annotated[float, Field(ge=1e-6, le=1e12, strict=True)]
 Draw = Literal["fresh", "shared"]
 PureEpsilon = Annotated[float, Field(ge=1e-9, le=1e6, strict=True)]
+_DRAWN = Counter[float]()  # For each rate, the draws that no `release` has used.
 
 
 def _is_tensor(values: object) -> bool:
@@ -49,6 +51,7 @@ class _Sampled:
                 mask = np.ones(counts.sum(), dtype=bool)
             elif step == 0 or self.draw == "fresh":
                 mask = streams.bernoulli(self.rate, counts)
+            _DRAWN[self.rate] += len(counts)
             yield mask
 
 
@@ -120,12 +123,19 @@ class _GaussianSum(_Priced, _Sampled):
         if _is_tensor(sums):
             sums.detach().copy_(sums.new_tensor(values))
 
-    def release(self, records: Any, streams: Streams | None = None) -> Any:
+    def release(self: Any, records: Any, streams: Streams | None = None) -> Any:
         """The noisy sum of one client's clipped rows. With no rows it is noise alone.
 
         A torch tensor gives a tensor on the same device, and anything else an array of doubles.
         """
         total = self.clipped(records).sum(axis=0, keepdims=True)
+        if self.rate < 1:
+            if not _DRAWN[self.rate]:
+                raise ValueError(
+                    "release sums all the rows that it is given, and its cost assumes a secret "
+                    "sample. Write `for mask in m.draws(len(rows)): m.release(rows[mask])`"
+                )
+            _DRAWN[self.rate] -= 1
         self.add_noise(total, streams)
         # The product has the records' float type, or torch's default one if they are integers.
         return (records[:0] * 1.0).new_tensor(total[0]) if _is_tensor(records) else total[0]

@@ -228,3 +228,18 @@ def test_spend_under_shares_of_noise_never_counts_as_central(wires):
     federation.own = {0: {"trust": "central"}}
     with pytest.raises(ConfigError, match="counts spend for"):
         federation.restart(0)
+
+
+def test_a_run_draws_at_least_its_own_min_cohort():
+    settings = {"trust": "distributed", "min_cohort": 7, "data.clients": 8, "rounds": 1}
+    assert fedstas_dp.run(settings).metrics[0].drawn == 7
+    with pytest.raises(ConfigError, match="min_cohort"):
+        fedstas_dp.load_config(settings | {"clients_per_round": 6})
+
+
+def test_a_site_does_not_pay_for_statistics_that_leave_it_no_round(wires):
+    # One round in 20 costs less than this budget, and the statistics cost more.
+    federation = wires({"rounds": 20}, own={0: {"budget.epsilon": 0.9}})
+    with pytest.raises(RunError, match="Nothing is spent"):
+        federation.train()
+    assert federation.sites[0].total.charges == 0

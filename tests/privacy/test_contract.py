@@ -180,6 +180,7 @@ def test_a_tensor_gives_what_an_array_does(case, dtype):
     mechanism = case.mechanism
     if hasattr(mechanism, "clip"):
         rows = torch.tensor([[3, 4], [0, 1]], dtype=dtype, requires_grad=dtype.is_floating_point)
+        next(mechanism.draws([2, 2]))
         found = mechanism.release(rows, seeded(1))
         expected = torch.from_numpy(mechanism.release([[3, 4], [0, 1]], seeded(1)))
         assert found.is_floating_point() and not found.requires_grad

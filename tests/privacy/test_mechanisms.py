@@ -198,3 +198,10 @@ def test_an_empty_draw_gets_noise_if_it_has_a_shape():
     with pytest.raises(ValueError, match="empty draw"):
         mechanism.release([])
     assert np.count_nonzero(mechanism.release(np.reshape([], (-1, 3)), seeded())) == 3
+
+
+def test_each_subsampled_release_needs_a_draw():
+    mechanism, rows = SubsampledGaussian(noise_multiplier=1, rate=0.0123, steps=2), np.ones((9, 3))
+    assert len([mechanism.release(rows[mask]) for mask in mechanism.draws(len(rows))]) == 2
+    with pytest.raises(ValueError, match="secret sample"):
+        mechanism.release(rows)

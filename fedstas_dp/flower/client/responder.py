@@ -53,6 +53,7 @@ from fedstas_dp.protocol.requests import SizeRequest
 from fedstas_dp.protocol.statistic import Statistic
 from privacy import Budget, BudgetExceeded, Ledger, Mechanism, PrivacyError
 from privacy.auditing.result import printable
+from privacy.report import EVALUATION, EVALUATION_RANGE, UPDATE
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,10 @@ class Responder:
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)
         needed: list[Mechanism] = [invitation.next_update, *invitation.evaluation]
-        if invitation.evaluation and (self._folder / RUNS / f"{terms.run}.jsonl").exists():
+        if not (self._folder / RUNS / f"{terms.run}.jsonl").exists():
+            later = UPDATE, EVALUATION, EVALUATION_RANGE
+            needed += (r.mechanism for r in invitation.expected.releases if r.channel not in later)
+        elif invitation.evaluation:
             needed = needed[1:]  # A site that has been in the run comes back for its evaluation.
         if not affords(self._total_for(invitation.expected, terms), *needed):
             raise Refusal("budget")
