@@ -12,10 +12,18 @@ _SAMPLE, _DISTINCT = 40, 20
 _INDEX = 4  # So few whole numbers may only say where a record lies.
 
 
+def size_of(data: Any) -> int | None:
+    """None if it has no length. A `ChainDataset` of such streams raises when it is asked."""
+    try:
+        return len(data)
+    except TypeError:
+        return None
+
+
 def base_rows(datasets: Iterable[Any]) -> list[tuple[Any, list[Any]]]:
     """Each data set under any `Subset` and `ConcatDataset`, and the runs of rows taken from it."""
     found: dict[int, tuple[Any, list[Any]]] = {}
-    queue: list[Any] = [(d, np.arange(len(d))) for d in datasets if isinstance(d, Sized)]
+    queue: list[Any] = [(d, np.arange(len(d))) for d in datasets if size_of(d) is not None]
     for data, rows in queue:
         if isinstance(data, Sized) and rows.dtype.kind == "i":
             rows = np.where(rows < 0, rows + len(data), rows)
@@ -46,9 +54,7 @@ def _wrapped(data: Any) -> Any:
     held = getattr(data, "__dict__", {}).values()
     inner = [each for each in held if isinstance(each, Dataset) and each is not data]
     alone = len(inner) == 1 and all(_length(each) != len(data) for each in held)
-    return (
-        inner[0] if alone and isinstance(inner[0], Sized) and len(inner[0]) == len(data) else None
-    )
+    return inner[0] if alone and size_of(inner[0]) == len(data) else None
 
 
 def identity(data: Any) -> int:
@@ -57,7 +63,7 @@ def identity(data: Any) -> int:
     It follows a sample of the rows of each array, list or data frame that has one for each item,
     and the paths that the data set holds. One with no such store equals only itself.
     """
-    size = len(data) if isinstance(data, Sized) else 0
+    size = size_of(data) or 0
     values = getattr(data, "__dict__", {}).values()
     held = [part for value in values for part in (value if type(value) is tuple else [value])]
     stores = [each for each in held if size >= _DISTINCT and _length(each) == size]

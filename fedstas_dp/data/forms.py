@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fedstas_dp.data.fields import parts_of
+from fedstas_dp.data.inert import active_type
 from fedstas_dp.data.lazy import Columns, as_tensor, form, scanned
 from fedstas_dp.data.owners import Trail
 from fedstas_dp.data.reads import EarlierReads
@@ -43,6 +44,8 @@ def gathered(clients: Mapping[str, Any], test: Any) -> Gathered:
     """Read the clients, whose keys name them in an error, and the test set if there is one."""
     holders = {**clients, **({} if test is None else {_TEST: test})}
     given = {owner: _parts(source, owner) for owner, source in holders.items()}
+    for owner, part in given.items():
+        _check_inert(part, owner)
     if (several := _is_several(given)) or _is_lazy(given):
         return _lazily(given, list(clients), several)
     return _as_tensors(given, list(clients))
@@ -88,13 +91,14 @@ def _lazily(given: dict[str, Any], owners: list[str], several: bool) -> Gathered
     test, held = sources.pop(_TEST, None), None
     public_ids: list[Any] = [()]
     public_trails: list[Trail | None] = [None]
+    streamed = {owner: Trail([]) for owner in given}
     by_index = (() if isinstance(s, Columns | IterableDataset) else s for s in sources.values())
     earlier = EarlierReads(list(by_index))
     if test is not None:  # Before any private record is read, which could change what it gives.
-        if not len(test := _indexed(test, _TEST)):
+        if not len(test := _indexed(test, _TEST, streamed[_TEST])):
             raise DataError("the test set is empty")
         public, public_ids, public_faulty, public_trails = scanned({_TEST: test}, None)
-    sources = {owner: _indexed(source, owner) for owner, source in sources.items()}
+    sources = {owner: _indexed(source, owner, streamed[owner]) for owner, source in sources.items()}
     if not any(sizes := list(map(len, sources.values()))):
         raise DataError(_ALL_EMPTY)
     records, ids, faulty, trails = scanned(sources, earlier)
@@ -110,14 +114,19 @@ def _lazily(given: dict[str, Any], owners: list[str], several: bool) -> Gathered
         held = public, public
     found = zip((*owners, _TEST), ids + public_ids, strict=True)
     ids = [own or _ids(given.get(owner, ())) for owner, own in found]
-    return Gathered(records, records, held, sizes, ids, trails + public_trails)
+    trails += public_trails
+    for trail, stream in zip(trails, streamed.values(), strict=False):
+        if trail and stream.stores:
+            trail.stores, trail.unpaired = stream.stores, stream.unpaired
+            trail.origins = [a or b for a, b in zip(stream.origins, trail.origins, strict=True)]
+    return Gathered(records, records, held, sizes, ids, trails)
 
 
-def _indexed(source: Any, owner: str) -> Any:
+def _indexed(source: Any, owner: str, trail: Trail) -> Any:
     """The source, or the items of a stream, which cannot be read by position."""
     if not isinstance(source, IterableDataset):
         return source
-    items: Any = listed(source, owner, owner != _TEST)
+    items: Any = listed(source, owner, owner != _TEST, trail)
     return Subset(items, range(len(items)))
 
 
@@ -138,6 +147,19 @@ def _parts(source: Any, owner: str) -> Any:
             "or a torch Dataset"
         )
     return source
+
+
+def _check_inert(part: Any, owner: str) -> None:
+    """Only a whole Dataset is read with secret seeds and watched, so nothing else may run code."""
+    for place, values in enumerate(() if isinstance(part, Dataset) else part):
+        if kind := active_type(values, deep=place < 2):
+            raise DataError(
+                f"{owner} has a {kind.__name__} among its arrays, which may compute its values as "
+                "they are read. Pass stored values, such as a tensor, or give the whole holder as "
+                "one torch Dataset: `StackDataset(inputs, targets)`, or for several inputs "
+                "`StackDataset(StackDataset(image=images, age=ages), targets)`. StackDataset is "
+                "in torch.utils.data"
+            )
 
 
 def stored_tensors(dataset: Any) -> tuple[Sequence[Tensor], Tensor | None]:

@@ -13,6 +13,7 @@ from xxhash import xxh3_64
 
 from fedstas_dp.data.fields import Fields, as_given, each, label_apart, parts_of
 from fedstas_dp.data.generators import ALIKE, secret_rng
+from fedstas_dp.data.inert import active_type
 from fedstas_dp.data.owners import Trail
 from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reads import LEARNS, REMEDY, EarlierReads, Reader
@@ -326,6 +327,11 @@ def as_record(item: Any) -> Record:
 
 def _copied(value: Any) -> Tensor:
     """A copy, since a Dataset may fill the same array again for its next record."""
+    if type(value) not in (Tensor, int, float) and (kind := active_type(value)):
+        raise DataError(
+            f"it holds a {kind.__name__}, which may compute its values after the read has ended. "
+            "Convert it in the Dataset, as with `np.asarray`"
+        )
     tensor = as_tensor(value, "it")
     return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 

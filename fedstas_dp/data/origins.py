@@ -28,6 +28,13 @@ class Origin(NamedTuple):
     """Those of the inputs."""
 
 
+def is_pair(item: Any) -> bool:
+    """Whether an item has an input and a target, and is not just two or three numbers."""
+    item = label_apart(item)
+    fits = isinstance(item, tuple | list) and len(item) in (2, 3)
+    return fits and not isinstance(item[0], int | float | np.number)
+
+
 def origin_of(data: Any, row: int, item: Any) -> Origin | None:
     """None for an item that is no record, such as a word of a vocabulary."""
     item = label_apart(item)

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from copy import deepcopy
 from datetime import date
 from decimal import Decimal
 from operator import length_hint
@@ -79,7 +80,7 @@ def check_names(names: list[Any], given: list[Any]) -> None:
     number, and if they do not merely count the clients.
     """
     held = {
-        _key(name) if name else str(name): set(_keys(ids, "a client", len(ids)))
+        _name_key(name): set(_keys(ids, "a client", len(ids)))
         for name, ids in zip(names, given, strict=True)
     }
     numbers = sorted(int(name) for name in held if isinstance(name, str) and name.isdecimal())
@@ -92,6 +93,13 @@ def check_names(names: list[Any], given: list[Any]) -> None:
             "the clients are named by their persons' ids, and a report makes the names public. "
             "Pass the clients as a list, or name them by their sites"
         )
+
+
+def _name_key(name: Any) -> Any:
+    try:
+        return _key(name) if name else str(name)
+    except TypeError:  # No person has such an id.
+        return str(name)
 
 
 def _keys(ids: Any, owner: str, size: int) -> list[Any]:
@@ -131,7 +139,11 @@ def _key(value: Any) -> Any:
     if isinstance(value, float | Decimal) and float(value).is_integer() and value == int(value):
         value = int(value)
     if not isinstance(value, str | bytes | int | float | Decimal | UUID | PurePath | date):
-        hash(value)
+        if deepcopy(value) not in {value}:
+            raise TypeError(
+                f"a {type(value).__name__} does not equal its own copy, so each row could count "
+                "as another person. Use a number or text"
+            )
         return value
     text = id_text(value if isinstance(value, bytes) else str(value))
     if text.casefold() in _MISSING:

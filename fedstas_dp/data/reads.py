@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from fedstas_dp.data.generators import ALIKE, generators_among, reseed, seeded
-from fedstas_dp.data.origins import Origin, origin_of
+from fedstas_dp.data.inert import IMMUTABLE
+from fedstas_dp.data.origins import Origin, is_pair, origin_of
 from fedstas_dp.data.owners import Entry, Owners, Trail
 from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
 from fedstas_dp.data.state import Snapshot, changeable
@@ -37,7 +38,7 @@ _SECOND_RECORD = (
     "would count more than once. Leave out the unreadable records when you make the Dataset"
 )
 _GROWTHS, _SPREAD = 3, 4
-_IMMUTABLE = 1 << 8  # the flag of a type whose methods cannot be replaced
+_END = object()
 
 
 class Reader:
@@ -64,7 +65,7 @@ class Reader:
         kinds = {type(value) for value in found if id(value) in self._wrapped}
         kinds.update(filter(_gives_items, set(map(type, found))))
         self._stores = {id(value) for value in found if type(value) in kinds}
-        bases = {base for kind in kinds for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE}
+        bases = {base for kind in kinds for base in kind.__mro__ if not base.__flags__ & IMMUTABLE}
         methods: dict[Any, Any] = {kind: vars(kind).get("__getitem__") for kind in bases}
         self._methods = {kind: m for kind, m in methods.items() if hasattr(m, "__get__")}
 
@@ -88,6 +89,28 @@ class Reader:
         if self.owners:
             self.owners.check(entries, self.units[index])
         return item
+
+    def streamed(self, trail: Trail) -> Iterator[Any]:
+        """A stream's items. The trail gets the inner records that it is sure to have kept.
+
+        A stream may read records and skip them, so only a step that reads one entry of a Dataset
+        counts. The last such step does not, since it may go on to empty a buffer.
+        """
+        items, steps = iter(self.source), list[tuple[Origin | None, list[Entry]]]()
+        while True:
+            with self._detours(entries := list[Entry](), step := Trail([])):
+                item = next(items, _END)
+            if item is _END:
+                break
+            reads = Counter((id(data), kind) for data, kind, *_ in entries)
+            alone = [entry for entry in entries if reads[id(entry[0]), entry[1]] == 1]
+            steps.append((step.origins[0], alone))
+            yield item
+        last = {(id(entry[0]), entry[1]): entry for _, alone in steps for entry in alone}
+        for origin, alone in steps:
+            kept = [entry for entry in alone if entry is not last[id(entry[0]), entry[1]]]
+            sure = origin and any(entry[0] is origin.data for entry in kept)
+            trail.add(origin if sure else None, kept)
 
     def first_item(self, index: int) -> Any:
         """An item whose read may make a generator, which must then keep no trace of the record."""
@@ -127,10 +150,10 @@ class Reader:
                     of_records = isinstance(data, Dataset) or id(data) in self._wrapped
                     if watching and (item is not None or not of_records):
                         unanswered.pop(key, None)
-                    gave = item is not None if of_records else isinstance(item, tuple | list | dict)
+                    gave = item is not None and (of_records or not np.isscalar(item))
                     if watching and gave and id(data) in self._stores:
                         back = len(data) if number < 0 and isinstance(data, Sized) else 0
-                        entries.append((data, kind, hash(number + back)))
+                        entries.append((data, kind, hash(number + back), is_pair(item)))
                     if traced:
                         below = inner.pop()
                         origin = below[0] if len(below) == 1 else origin_of(data, number, item)

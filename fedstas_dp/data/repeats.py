@@ -1,11 +1,11 @@
 """Refuses a record that the caller gives twice, by index or by the memory that its inputs share."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from operator import length_hint
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import ChainDataset, Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
 from fedstas_dp.data.arrays import row_hashes
@@ -17,16 +17,24 @@ from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import Columns, LazyRecords, record_hashes
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
 from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied, repeated_rows
-from fedstas_dp.data.owners import ForeignRecord, Trail, find_owners
+from fedstas_dp.data.owners import (
+    ForeignRecord,
+    Trail,
+    find_owners,
+    is_lookup,
+    reads_by_store,
+    serve_other_labels,
+)
 from fedstas_dp.data.person_ids import is_of_person
 from fedstas_dp.data.reach import named, reached
 from fedstas_dp.data.stores import stored_hashes
 from fedstas_dp.errors import DataError
-from privacy.subsets import base_rows, identity
+from privacy.subsets import base_rows, identity, size_of
 
 _NOWHERE = np.zeros(0, np.uint64)
 _MANY, _OFTEN, _REREAD = 20, 5, 128
 _COPIES = "If they are separate records that share an input, pass copies as tensors"
+_TABLES = "If the inner Dataset is a public lookup table, hold it as a tensor, list or dictionary"
 _OWN_IDS = "If equal rows are different records, give each its own person id, with unit = 'person'"
 
 
@@ -50,6 +58,7 @@ def check_once(
         reach = _reached(scans, found.trails)
         _check_places(owners, [reach.get(k, own) for k, own in enumerate(places)], unit)
         _claim_records(owners, records, found.trails[:-1], units)
+        _check_inner(owners, scans, found.trails, unit, units)
     compared = unit != "person" and np.count_nonzero(found.sizes) > 1
     contents = _contents(records, 0) if compared or found.held else _NOWHERE
     if compared and not np.diff(np.sort(contents)).all():
@@ -62,12 +71,44 @@ def check_once(
         _check_stores(owners, scans, found.trails, unit)
 
 
+def _check_inner(
+    owners: list[str],
+    scans: list[LazyRecords],
+    trails: list[Trail | None],
+    unit: Unit,
+    units: np.ndarray,
+) -> None:
+    """Refuse an inner Dataset's record that two units reach, or a unit and the test set."""
+    holders, labels = _holders(scans), _labels(scans)
+    for reads in reads_by_store(trails, holders, identity):
+        if len(np.unique(reads.rows)) == len(reads.rows) or is_lookup(reads, holders, labels):
+            continue
+        private = reads.items < len(units)
+        items, rows = reads.items[private], reads.rows[private]
+        once = np.unique(np.column_stack([units[items], rows]), axis=0, return_index=True)[1]
+        items, rows = items[once := np.sort(once)], rows[once]
+        places = np.split(rows, holders[items].searchsorted(range(1, len(owners))))
+        _check_places(owners, [*places, reads.rows[~private]], unit, f"{_COPIES}. {_TABLES}")
+
+
+def _holders(scans: list[LazyRecords]) -> np.ndarray:
+    """The holder of each item. The test set is the last."""
+    sizes = [len(source) for scan in scans for source in scan.sources]
+    return np.repeat(range(len(sizes)), sizes)
+
+
+def _labels(scans: list[LazyRecords]) -> np.ndarray | None:
+    """A hash of each item's target if it is one number. A transform may change a larger one."""
+    single = scans[0].like[1].numel() == 1
+    return np.concatenate([scan.hashes[:, 1] for scan in scans]) if single else None
+
+
 def _check_stores(
     owners: list[str], scans: list[LazyRecords], trails: list[Trail | None], unit: Unit
 ) -> None:
     """Refuse Datasets that store equal rows for their items, which a transform would hide."""
     sources = [source for scan in scans for source in scan.sources]
-    holders = np.repeat(range(len(sources)), list(map(len, sources)))
+    holders = _holders(scans)
     # Each row of a Dataset is taken once, since `_check_places` compares those with each other.
     taken: dict[int, tuple[Any, dict[int, int]]] = {}
     for holder, (source, trail) in enumerate(zip(sources, trails, strict=False)):
@@ -84,12 +125,8 @@ def _check_stores(
         datasets[own] = number
     kept = np.flatnonzero(stored)
     stored, datasets, holders = stored[kept], datasets[kept], holders[kept]
-    if scans[0].like[1].numel() == 1:
-        # Equal rows that often serve different labels are entries of a lookup table.
-        labels = np.concatenate([scan.hashes[:, 1] for scan in scans])[kept]
-        rows, pairs = (len(np.unique(each)) for each in (stored, mix(stored, labels)))
-        if 10 * (pairs - rows) > len(stored) - rows:
-            return
+    if (labels := _labels(scans)) is not None and serve_other_labels(stored, labels[kept]):
+        return
     private = holders < len(owners)
     if private.any() and not private.all():
         hidden = not np.isin(scans[1].hashes[:, 0], scans[0].hashes[:, 0]).any()  # Warn once.
@@ -234,8 +271,7 @@ def _contents(values: Any, part: int) -> np.ndarray:
 
 def _reached(scans: list[LazyRecords], trails: list[Trail | None]) -> dict[int, np.ndarray]:
     """By holder, the places of what the scan's reads reached, through wrappers of any class."""
-    sizes = [len(source) for scan in scans for source in scan.sources]
-    holders = np.repeat(range(len(sizes)), sizes)
+    holders = _holders(scans)
     targets = np.concatenate([scan.hashes[:, 1] for scan in scans])
     places, by_dataset = np.zeros(len(holders), np.uint64), dict[int, list[Any]]()
     for holder, trail in enumerate(trails):
@@ -249,30 +285,36 @@ def _reached(scans: list[LazyRecords], trails: list[Trail | None]) -> dict[int, 
         pairs = set(zip((origin.row for origin in origins), targets[rows].tolist(), strict=True))
         if len(pairs) == len(dict(pairs)):
             places[rows] = places_in(origins)
-    own = np.split(places, np.searchsorted(holders, range(1, len(sizes))))
+    own = np.split(places, np.searchsorted(holders, range(1, len(trails))))
     return {k: found[found != 0] for k, found in enumerate(own) if found.any()}
 
 
-def _check_places(owners: list[str], given: list[np.ndarray], unit: Unit) -> None:
+def _check_places(
+    owners: list[str], given: list[np.ndarray], unit: Unit, otherwise: str = _COPIES
+) -> None:
     *own, public = given
     places = np.concatenate(own)
     order = np.argsort(places, kind="stable")  # Quick, since the addresses come in runs.
     places, holders = places[order], np.repeat(np.arange(len(own)), list(map(len, own)))[order]
     again = (places[1:] == places[:-1]) & (unit == "record" or holders[1:] != holders[:-1])
     if unit != "person" and again.any():
-        raise _given_again([owners[k] for k in np.unique(holders[again.argmax() :][:2])])
+        raise _given_again([owners[k] for k in np.unique(holders[again.argmax() :][:2])], otherwise)
     if (shared := np.isin(places, public)).any():
         raise DataError(
             f"some records are both at {owners[holders[shared.argmax()]]} and in the test set, "
             "which is public, so their guarantee would not hold. Give the test set other rows. "
-            f"{_COPIES}"
+            f"{otherwise}"
         )
 
 
 def _places(source: Any, alive: list[Any], known: dict[int, int]) -> np.ndarray:
     """A number for each record that has a place. It is equal where all the inputs' places are."""
+    if isinstance(source, ChainDataset):
+        return np.concatenate(
+            [_NOWHERE, *(_places(part, alive, known) for part in source.datasets)]
+        )
     if isinstance(source, Dataset):  # A stream of unknown length has one place.
-        bases = base_rows([source]) if isinstance(source, Sized) else [(source, [np.arange(1)])]
+        bases = base_rows([source]) if size_of(source) is not None else [(source, [np.arange(1)])]
         runs = (_in_dataset(data, rows, known) for data, taken in bases for rows in taken)
         places = np.concatenate([_NOWHERE, *runs])
     elif not source:

@@ -12,23 +12,25 @@ from torch import Tensor
 from fedstas_dp.data.fields import as_given
 from fedstas_dp.data.generators import held_generators, seeded
 from fedstas_dp.data.lazy import as_record, record_hashes
-from fedstas_dp.data.reads import LEARNS, OWN_SEED
+from fedstas_dp.data.owners import Trail
+from fedstas_dp.data.reads import LEARNS, OWN_SEED, Reader
 from fedstas_dp.data.state import Snapshot, changeable
 from fedstas_dp.errors import DataError
 
 _MOST_TABLES = 64
 
 
-def listed(source: Iterable[Any], owner: str, private: bool) -> list[Any]:
+def listed(source: Iterable[Any], owner: str, private: bool, trail: Trail) -> list[Any]:
     """Copies of a stream's items. Its draws follow each item's position, so they must be secret."""
     seed, generators = np.random.SeedSequence(), held_generators(source)
+    reader = Reader(source)
     parts = changeable(source) if private else []
     first = Snapshot(parts)
     tables = sorted((p for p in parts if isinstance(p, dict)), key=len)[:_MOST_TABLES]
     known = lengths = list(map(len, tables))
     items, growths = list[Any](), Counter[int]()
     with seeded(generators, np.random.default_rng(seed)) as watch:
-        for item in source:
+        for item in reader.streamed(trail):
             try:
                 items.append(_kept(item))
             except DataError as error:

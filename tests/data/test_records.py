@@ -4,6 +4,7 @@ from collections import OrderedDict
 from contextlib import nullcontext
 from decimal import Decimal
 from functools import partial
+from itertools import islice
 from uuid import UUID
 
 import numpy as np
@@ -14,7 +15,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.preprocessing import MinMaxScaler
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+)
 
 import fedstas_dp
 from fedstas_dp.config.data import DataConfig
@@ -527,13 +536,15 @@ def test_items_may_share_the_entries_of_a_lookup_table():
         def read(s, k, entries=entries):
             return s.inner[k][0] + sum(s.table[j][0] for j in entries(k)), k % 2
 
-        data = from_clients([Mine(read, 40, inner=rows_of(40), table=rows_of(30, 1))])
+        data = from_clients(
+            [Mine(read, 40, inner=rows_of(40), table=TensorDataset(rows_of(30, 1)[:][0]))]
+        )
         assert all(map(data.records.inputs.read, range(40)))
 
 
 def test_datasets_may_share_a_buffer_a_constant_or_a_lookup_table():
     table, buffer, y = torch.eye(4), torch.zeros(4), torch.arange(4) // 2
-    inner, ids = TensorDataset(table, y), [0, 1, 1, 3]
+    inner, ids = TensorDataset(table), [0, 1, 1, 3]
     for read in [
         lambda s, k: (s.buffer.fill_(k), s.y[k]),
         lambda s, k: (s.table[0], s.y[k]),
@@ -751,3 +762,105 @@ def test_a_dataset_may_not_draw_its_person_at_random():
     from_clients([drawing(lambda k: k // 2 * 2 + other(k, 1, 2))], unit="person")
     with pytest.raises(DataError, match="another person id"):
         from_clients([drawing(lambda k: other(k, 1, 4))], unit="person")
+
+
+class Plain:
+    def __init__(self, read, count=60):
+        self.read, self.count = read, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, row):
+        return self.read(range(self.count)[row])
+
+
+class Deferred:
+    def __array__(self, dtype=None, copy=None):
+        return torch.rand(3).numpy()
+
+
+class Noisy(list):
+    def __getitem__(self, row):
+        return torch.rand(3).numpy()
+
+
+def test_only_a_whole_dataset_may_compute_its_values():
+    signals, later = Mine(lambda _, k: X[k] + torch.rand(3).numpy(), 4), [Deferred() for _ in Y]
+    columns = signals, Subset(X, range(4)), Plain(X.__getitem__, 4), Noisy(X), later
+    for column in *columns, pd.Series(later), [[each] for each in later]:
+        for client in (column, Y), ((column, X), Y), ({"x": column}, Y), (X, column):
+            with pytest.raises(DataError, match="StackDataset"):
+                from_clients([client])
+    with pytest.raises(DataError, match="StackDataset"):
+        from_clients([(X, Y, Plain(int, 4))], unit="person")
+    with pytest.raises(DataError, match="after the read has ended"):
+        from_clients([StackDataset(later, Y)])
+    from_clients([StackDataset(signals, Y)])
+    from_clients([StackDataset(StackDataset(image=signals, age=X), Y)])
+
+
+@pytest.mark.parametrize("base", [Plain, lambda read: Mine(lambda _, k: read(k), 60)])
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("form", ["pair", "other keys", "bare"])
+def test_an_inner_record_is_given_once_in_any_form(base, masks, form):
+    x, y = rows_of(60).tensors
+    item, key = {
+        "pair": (lambda k: (x[k], y[k]), 0),
+        "other keys": (lambda k: {"image": x[k], "target": y[k]}, "image"),
+        "bare": (lambda k: x[k], ...),
+    }[form]
+    inner = base(item)
+
+    def view(start, stop, shift):
+        def read(_, k):
+            image = inner[start + k][key] + shift
+            return image, image * 2 if masks else y[start + k]
+
+        return Mine(read, stop - start)
+
+    from_clients([view(0, 25, 1), view(25, 50, 2)], view(50, 60, 3))
+    twice = view(0, 60, 1) + view(0, 60, 2)
+    from_clients([twice], unit="client")
+    for clients in [twice], [view(0, 31, 1), view(30, 60, 2)], [view(0, 60, k) for k in range(6)]:
+        with pytest.raises(DataError, match="more than once"):
+            from_clients(clients)
+    with pytest.raises(DataError, match="in the test set"):
+        from_clients([view(0, 51, 1)], view(50, 60, 2))
+
+
+class Stream(IterableDataset):
+    def __init__(self, data, *shard):
+        self.data, self.shard = data, shard or (None,)
+
+    def __iter__(self):
+        buffer = []
+        for x, y in islice(self.data, *self.shard):
+            buffer.append((x + torch.rand(3), y))
+            if len(buffer) > 4:
+                yield buffer.pop(0)
+        yield from buffer
+
+
+def test_streams_may_not_share_the_records_of_an_inner_dataset():
+    inner = rows_of(60)
+    from_clients([Stream(inner, k, None, 2) for k in range(2)])
+    from_clients([Stream(inner, 30)], Stream(inner, 30, None))
+    with pytest.raises(DataError, match="more than once"):
+        from_clients([Stream(inner), Stream(inner)])
+    for test in inner, Stream(inner):
+        with pytest.raises(DataError, match="in the test set"):
+            from_clients([Stream(inner)], test)
+
+
+def test_streams_with_no_length_may_be_chained():
+    chain = ChainDataset([Stream(rows_of(30)), Stream(rows_of(30, 1))])
+    assert len(from_clients([chain]).records.inputs) == 60 and not repeats([chain])
+
+
+def test_a_person_id_must_equal_its_copy():
+    for ids in [object() for _ in Y], [frozenset([object()]) for _ in Y]:
+        with pytest.raises(DataError, match="does not equal its own copy"):
+            from_clients([(X, Y, ids)], unit="person")
+    data = from_clients({object(): (X, Y, [frozenset([7]) for _ in Y])}, unit="person")
+    assert len(data.records.persons) == 2
