@@ -55,7 +55,7 @@ class Sums:
         self._holdings, self._mechanism, self._sizes = holdings, mechanism, sizes
         self._streams, self._add_noise = streams, add_noise
         self._owners = np.repeat(np.arange(len(holdings.counts)), holdings.counts)
-        self._draws = mechanism.draws(holdings.counts, streams)
+        self._draws = mechanism.masks(holdings.counts, streams)
         self.steps = mechanism.steps
 
     def next(self, contribution: Contribution, batch_size: int = 0) -> tuple[Tensor, Floats]:

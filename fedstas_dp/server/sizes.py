@@ -28,7 +28,10 @@ class SizeReports:
         waiting[clients] = False
         fresh, estimates = self.from_any_of(0, waiting)
         if not len(clients) + len(fresh):
-            raise ConfigError("no client could pay for a size report, so there is nothing to plan")
+            raise ConfigError(
+                "no client could pay for a size report, or no report arrived, so there is nothing "
+                "to plan. If replies were lost, resume the run"
+            )
         return np.concatenate([clients, fresh]), np.concatenate([values, estimates])
 
     def from_any_of(self, number: int, waiting: np.ndarray) -> tuple[Ints, Floats]:

@@ -22,7 +22,7 @@ from privacy.core.schema import Checked, Count, Floats, Ints, Multiple, Rate
 NoiseMultiplier = Annotated[float, Field(ge=1e-6, le=1e12, strict=True)]
 Draw = Literal["fresh", "shared"]
 PureEpsilon = Annotated[float, Field(ge=1e-9, le=1e6, strict=True)]
-_DRAWN = Counter[float]()  # For each rate, the draws that no `release` has used.
+_DRAWN = Counter[float]()  # For each rate, the draws that have not had their noise.
 
 
 def _is_tensor(values: object) -> bool:
@@ -44,6 +44,12 @@ class _Sampled:
         self: Any, sizes: ArrayLike, streams: Streams | None = None
     ) -> Iterator[NDArray[np.bool_]]:
         """For each step, a secret mask over the records of clients of these sizes, end to end."""
+        for mask in self.masks(sizes, streams):
+            _DRAWN[self.rate] += np.size(_numpy(sizes))
+            yield mask
+
+    def masks(self: Any, sizes: ArrayLike, streams: Streams | None) -> Iterator[NDArray[np.bool_]]:
+        """The same as `draws`, for sums that get their noise from a permit."""
         counts = np.atleast_1d(np.asarray(_numpy(sizes), dtype=np.int64))
         streams = Streams(len(counts)) if streams is None else streams
         for step in range(self.steps):
@@ -51,7 +57,6 @@ class _Sampled:
                 mask = np.ones(counts.sum(), dtype=bool)
             elif step == 0 or self.draw == "fresh":
                 mask = streams.bernoulli(self.rate, counts)
-            _DRAWN[self.rate] += len(counts)
             yield mask
 
 
@@ -109,7 +114,7 @@ class _GaussianSum(_Priced, _Sampled):
                 np.isfinite(norms), rows * (self.clip / np.maximum(norms, self.clip)), 0
             )
 
-    def add_noise(self, sums: Any, streams: Streams | None = None) -> None:
+    def add_noise(self: Any, sums: Any, streams: Streams | None = None) -> None:
         """Noise, in place, sums that the caller has clipped.
 
         They may have any shape, so do not reshape them: that can make a copy. With `streams`, the
@@ -117,6 +122,7 @@ class _GaussianSum(_Priced, _Sampled):
         """
         values = _numpy(sums)
         rows = values.reshape(1 if streams is None else len(values), -1)
+        _DRAWN[self.rate] = max(_DRAWN[self.rate] - len(rows), 0)
         (Streams() if streams is None else streams).add_normal(rows, self.std)
         if not np.may_share_memory(rows, values):
             values[...] = rows.reshape(values.shape)
@@ -129,13 +135,11 @@ class _GaussianSum(_Priced, _Sampled):
         A torch tensor gives a tensor on the same device, and anything else an array of doubles.
         """
         total = self.clipped(records).sum(axis=0, keepdims=True)
-        if self.rate < 1:
-            if not _DRAWN[self.rate]:
-                raise ValueError(
-                    "release sums all the rows that it is given, and its cost assumes a secret "
-                    "sample. Write `for mask in m.draws(len(rows)): m.release(rows[mask])`"
-                )
-            _DRAWN[self.rate] -= 1
+        if self.rate < 1 and not _DRAWN[self.rate]:
+            raise ValueError(
+                "release sums all the rows that it is given, and its cost assumes a secret "
+                "sample. Write `for mask in m.draws(len(rows)): m.release(rows[mask])`"
+            )
         self.add_noise(total, streams)
         # The product has the records' float type, or torch's default one if they are integers.
         return (records[:0] * 1.0).new_tensor(total[0]) if _is_tensor(records) else total[0]

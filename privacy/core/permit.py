@@ -44,7 +44,7 @@ class Permit:
 
     def draws(self, units: Ints, streams: Streams) -> Iterator[NDArray[np.bool_]]:
         """For each step, a secret mask over the units of clients that have so many, end to end."""
-        return self.mechanism.draws(units, streams)
+        return self.mechanism.masks(units, streams)
 
     def add_noise(self, at: Ints, sums: Sums, streams: Streams) -> None:
         """Add each client's own full noise, in place, to its row of clipped sums.

@@ -99,7 +99,8 @@ def reading_only(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_result(trace: Trace, gradient: Tensor, wanted: Layout) -> None:
     layout = getattr(gradient, "_layout", None)
-    if foreign_among(layout) if trace.alone else isinstance(layout, Mixed) or layout != wanted:
+    apart = layout == wanted and not isinstance(layout, Mixed)
+    if foreign_among(layout) if trace.alone else not (apart and vars(gradient)["_is_gradient"]):
         raise UnaccountableLoop(_REFUSAL)
 
 

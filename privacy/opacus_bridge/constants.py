@@ -69,6 +69,7 @@ class Constants:
     seen: set[Hashable] = field(default_factory=set)
     reduction: str = "mean"  # The one that Opacus was told of.
     read: bool = False  # Whether any value has been taken out of the private records.
+    failed: bool = False  # Whether a draw was lost to an error in reading it, after a step.
     trained: bool = False  # Whether a loss has been accepted, with its constants.
     changing: bool = False  # Whether the last batch to be trained on brought a new one.
     brought: bool = False  # The same for the current batch.
@@ -86,7 +87,7 @@ class Constants:
 
     def inherit(self, earlier: "Constants") -> None:
         """What the loop has read or done, it still knows."""
-        for name in "read", "trained", "changing", "seen", "clips", "begun", "widths":
+        for name in "read", "failed", "trained", "changing", "seen", "clips", "begun", "widths":
             setattr(self, name, getattr(self, name) | getattr(earlier, name))
 
     def is_weight(self, tensor: Tensor) -> bool:

@@ -173,6 +173,11 @@ class WatchedSampler(UniformWithReplacementSampler):
         not, since the choice may follow what they hold, and then the draws are not Poisson.
         """
         waiting, self._waiting = self._waiting, []
+        if self.constants.failed:
+            raise UnaccountableLoop(
+                "a batch failed to load, so the number of steps would show a faulty record. Mend "
+                "the data set or leave that record out, and start again with a new model"
+            )
         if len(waiting) < len(rows):
             raise UnaccountableLoop(
                 "each backward pass needs a fresh batch, just delivered by the loader that "
@@ -271,8 +276,9 @@ class _Deliveries:
             if not epoch.trained:  # The pass was for something else, such as evaluation.
                 sampler._waiting = [b for b in sampler._waiting if b.epoch is not epoch]
             raise
-        except BaseException:
+        except BaseException as error:
             epoch.skipped = True
+            sampler.constants.failed |= sampler.constants.trained and isinstance(error, Exception)
             raise
         if epoch.coming:
             sampler._waiting.append(epoch.coming.popleft())

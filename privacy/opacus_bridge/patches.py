@@ -150,9 +150,9 @@ def _is_shareable(part: Any) -> bool:
 
 def _assign(layer: torch.nn.Module, original: "partial[None]") -> None:
     if _is_shareable(layer) and (name := original.args[1]) != "max_batch_len":
-        # The mode ends with the batch's iterator, which `next(iter(loader))` drops at once.
+        # The mode ends with the step or the batch's iterator, and the model may run after that.
         followed = FOLLOWED.get(layer)
-        running = bool(followed and followed.meter.sampler.current and running_layers())
+        running = bool(followed and running_layers() and model.is_wrapped(followed.meter.model()))
         saving.note_assignment(layer, name, in_batch=random_rows.is_open() or running)
     original()
 

@@ -191,7 +191,7 @@ BUGS = {
     "true size divides a sketch": (sums.Sums, "__init__", true_size_as_divisor, GAUSSIAN),
     "true size divides an update": (sums.Sums, "__init__", true_size_as_divisor, "* fresh draws"),
     "fresh draws are shared": (
-        *(SubsampledGaussian, "draws", one_draw_for_all_steps),
+        *(SubsampledGaussian, "masks", one_draw_for_all_steps),
         "* fresh draws",
     ),
     "shared draw charged as fresh": (
@@ -214,7 +214,7 @@ BUGS = {
     "client update unclipped": (Update, "prepare", raw_change, "update", "client"),
     "vote not paid for": (Update, "prepare", vote_on_top, "* one client", "client"),
     "every client drawn": (
-        *(SubsampledGaussian, "draws", everyone_drawn),
+        *(SubsampledGaussian, "masks", everyone_drawn),
         *("* secret cohorts", "secret cohorts"),
     ),
 }

@@ -89,7 +89,7 @@ def test_a_run_on_image_folders(image_encoder, tmp_path):
 def test_a_dataset_is_encoded_like_its_tensors(image_encoder):
     images, labels = torch.rand(30, 3, 9, 9), torch.arange(30) % 2
     head, found = torch.nn.Linear(32, 2), []
-    pairs = [(images, labels), (images.clone(), labels)]
+    pairs = [(images, labels), (1 - images, labels)]
     for clients in pairs, [Subset(TensorDataset(*pair), range(30)) for pair in pairs]:
         settings = {"features": image_encoder, "rounds": 2, "noise_seed": 0}
         found.append(fedstas_dp.run(settings, model=head, clients=clients).model(images))

@@ -257,10 +257,20 @@ def test_a_site_that_no_row_names_serves_and_warns_its_holder(tmp_path, caplog, 
 
 def test_no_site_takes_a_folder_that_holds_another_sites_file(wires, folder):
     data = {**SCHEMA, "path": folder, "clients": 1}
-    with pytest.raises(RunError, match="just its own share"):
-        wires(
-            {"data": data}, own={k: {"data.clients": 1} for k in range(2)}, names=("a", "b")
-        ).train()
+    with pytest.raises(ConfigError, match="named for the site 'a' beside others"):
+        wires({"data": data}, own={k: {"data.clients": 1} for k in range(2)}, names=("a", "b"))
+
+
+def test_no_reply_shows_that_a_file_has_a_name_which_the_server_chose(wires, tmp_path):
+    (own := tmp_path / "patients").mkdir()
+    for patient in 11, 12:
+        (own / f"{patient}.csv").write_text(f"x,y\n{patient},0\n")
+    settings = {k: {"data.clients": 1} for k in range(2)}
+    settings[1]["data.path"] = own / "11.csv"
+    federation = wires(
+        {"data": {**SCHEMA, "path": own, "clients": 1}}, own=settings, names=("north", "12")
+    )
+    assert not any("refused" in note for note in federation.train().report.notes)
 
 
 def test_a_site_may_not_drop_the_column_that_divides_the_table(wires, tmp_path):

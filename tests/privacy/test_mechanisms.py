@@ -203,5 +203,7 @@ def test_an_empty_draw_gets_noise_if_it_has_a_shape():
 def test_each_subsampled_release_needs_a_draw():
     mechanism, rows = SubsampledGaussian(noise_multiplier=1, rate=0.0123, steps=2), np.ones((9, 3))
     assert len([mechanism.release(rows[mask]) for mask in mechanism.draws(len(rows))]) == 2
+    for mask in mechanism.draws(len(rows)):
+        mechanism.add_noise(rows[mask].sum(0))
     with pytest.raises(ValueError, match="secret sample"):
         mechanism.release(rows)

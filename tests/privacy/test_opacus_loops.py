@@ -704,3 +704,43 @@ def test_clients_may_not_share_records_through_two_data_sets():
     attach(1, range(20, 40))
     with pytest.raises(UnaccountableLoop, match="same records"):
         attach(1, range(19, 40))
+
+
+def test_training_does_not_go_on_after_a_record_fails_to_load():
+    class Faulty(TensorDataset):
+        fails = False
+
+        def __getitem__(self, index):
+            if self.fails:
+                raise OSError("truncated")
+            return super().__getitem__(index)
+
+    loop = Loop(data=(data := Faulty(X.clone(), Y.clone()))).train(steps=1)
+    data.fails = True
+    with pytest.raises(OSError, match="truncated"):
+        loop.train()
+    data.fails = False
+    loop.refuses("failed to load")
+
+
+def test_a_custom_backward_must_use_its_gradient():
+    class Halved(torch.autograd.Function):
+        @staticmethod
+        def forward(context, out):
+            context.save_for_backward(out)
+            return out.square() / 2
+
+        @staticmethod
+        def backward(context, _):
+            return context.saved_tensors[0] * 1
+
+    loop = Loop()
+    loop.criterion = lambda out, _: Halved.apply(out).mean()
+    with pytest.raises(UnaccountableLoop, match="custom backward"):
+        loop.train()
+
+
+def test_no_size_is_saved_from_a_forward_pass_after_the_step():
+    loop = Loop(nn.Sequential(Sized(4, 2).requires_grad_(False), nn.Linear(2, 2)))
+    loop.train(after=torch.no_grad()(lambda x, _: loop.model(x)))
+    assert copy.deepcopy(loop.net)[0].rows is None

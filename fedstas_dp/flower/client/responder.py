@@ -29,7 +29,7 @@ from fedstas_dp.flower.client.broadcast import BroadcastReader
 from fedstas_dp.flower.client.peers import Peers
 from fedstas_dp.flower.client.policy import check_request, check_rules, check_run, own_scope
 from fedstas_dp.flower.client.results import accept_results
-from fedstas_dp.flower.client.settings import check_settings, files_taken, own_data
+from fedstas_dp.flower.client.settings import check_own_folder, check_settings, own_data
 from fedstas_dp.flower.keys import site_name
 from fedstas_dp.flower.row_rules import PERSON, RowRules, RuleName
 from fedstas_dp.flower.shares import SHARE, pin_share, share_mark
@@ -87,10 +87,10 @@ class Responder:
         self._records, self._public = own_data(config, self.name, pinned)
         self._warn_if_empty()
         self._share = share_mark(self._records, self._public)
-        taken = set() if pinned else files_taken(config, self._public)
-        self._whole_folder = taken - {self.name.casefold()}
         if pinned:
             pin_share(folder, self._records)
+        else:
+            check_own_folder(config, self._public, self.name)
         self._encoding = Encoding.model_validate(self._public.encoding)
         task = self._task(config)
         task.prepare(self._records)
@@ -160,8 +160,6 @@ class Responder:
         check_run(own, terms, invitation.expected, self._statistics)
         if invitation.share != self._share:
             raise Refusal("partition", "Use the server's data, seed and settings for the partition")
-        if others := self._whole_folder.intersection(map(str.casefold, invitation.sites)):
-            raise Refusal("partition", f"data.path holds a file for the site {min(others)!r} too")
         added_rules = check_rules(own, invitation.rules)
         if terms.scope.trust == "distributed":
             self._peers.check_pinned(invitation.sites)

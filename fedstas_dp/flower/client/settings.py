@@ -8,6 +8,7 @@ from typing import Any
 
 from fedstas_dp.config.data import POOLED, DataConfig
 from fedstas_dp.config.schema import Config
+from fedstas_dp.config.table_paths import SUFFIXES, suffix
 from fedstas_dp.data.images import FROM_FOLDERS
 from fedstas_dp.data.load import load
 from fedstas_dp.data.public import PublicData
@@ -93,12 +94,23 @@ def own_data(config: Config, name: str, pinned: bool = False) -> tuple[Records, 
     return share_of(records, names.index(name)), data.public
 
 
-def files_taken(config: Config, public: PublicData) -> set[str]:
-    """The names of the files in a folder of tables that this site takes as a whole."""
+def check_own_folder(config: Config, public: PublicData, name: str) -> None:
+    """Refuse to take as a whole a folder that has a file for each site.
+
+    It goes by this site's name alone. The server could use names of its own to ask for a file.
+    """
     path = config.data.path
     if config.data.name != "table" or not (path and path.is_dir() and public.simulated):
-        return set()
-    return {stem(file).casefold() for file in path.iterdir()}
+        return
+    named = [each.resolve() for each in (config.data.public_path, config.data.test_path) if each]
+    files = (f for f in path.glob("[!._]*") if suffix(f) in SUFFIXES and f.resolve() not in named)
+    stems = {stem(file).casefold() for file in files}
+    if name.casefold() in stems and len(stems) > 1:
+        raise ConfigError(
+            f"data.path has a file named for the site {name!r} beside others, which may be other "
+            "sites' and would then count twice. Leave data.clients unset to take only that file. "
+            "If all the files are this site's, rename it"
+        )
 
 
 def _is_empty_folder(source: DataConfig) -> bool:
