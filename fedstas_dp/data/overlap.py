@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.special import rel_entr
+from scipy.special import gammaln, rel_entr
 
 from fedstas_dp.data import log
 from fedstas_dp.data.identity import Ids, mix
@@ -86,6 +86,46 @@ def evenly_copied(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return order[:0]
 
 
+def copied_by_value(
+    rows: np.ndarray, again: np.ndarray, side: int, read: Callable[[np.ndarray], np.ndarray]
+) -> int | None:
+    """The place of a copy, if many of the rows in `again` are too varied to be equal by chance.
+
+    Rows that are equal by chance have neighbours that are nearly equal. So each of a sample is
+    scored by how rare its values are where it differs from the nearest other row, which counts
+    columns that follow from each other far less than a product over all columns would.
+
+    Args:
+        rows: The hash of each private row.
+        again: A hash for each time that a row is also at another holder.
+        side: The number of rows, of which the copies must be a hundredth.
+        read: The rows at some places, as a matrix.
+    """
+    distinct, first, counts = np.unique(rows, return_index=True, return_counts=True)
+    found = distinct.searchsorted(again)
+    found = found[counts[found] <= _FEW]  # A more common row may be the vector of a category.
+    if len(found) < (least := max(10, side / 100)):
+        return None
+    rng = np.random.default_rng(0)
+    tried = rng.permutation(found)[:64]
+    sample = np.union1d(tried, rng.permutation(len(distinct))[:1024])
+    values, unlikely = read(first[sample]), []
+    for own in sample.searchsorted(tried):
+        equal = values == values[own]
+        apart = ~equal @ -np.log(equal.mean(0))
+        unlikely.append(np.delete(apart, own).min(initial=np.inf) >= 40)
+    if np.mean(unlikely) * len(found) < least or len(np.unique(tried[unlikely])) < 5:
+        return None
+    return int(first[tried[np.argmax(unlikely)]])
+
+
+def is_distinctive(rows: np.ndarray) -> bool:
+    """Whether other rows, however drawn, would hardly be the same ones equally often."""
+    counts = np.unique(rows, return_counts=True)[1]
+    orders = gammaln(len(rows) + 1) - gammaln(counts + 1).sum()
+    return bool(orders + counts @ np.log(counts / len(rows)) < -10)
+
+
 def check_files_differ(
     rows: np.ndarray, files: np.ndarray, paths: Sequence[Path], stem: Callable[[Path], str] = str
 ) -> None:
@@ -93,15 +133,20 @@ def check_files_differ(
     if len(paths) < 2:
         return
     parts = np.split(rows, np.searchsorted(files, range(1, len(paths))))
+    sums = np.array([mix(part, "file").sum() for part in parts])
     pair = None
     first: dict[tuple[int, Path | None], int] = {}
     for k, part in enumerate(parts):
         # Files of a few distinct rows can be equal by chance, so they also need the same name.
         name = None if len(np.unique(part)) >= _FEW else paths[k].parent / stem(paths[k])
-        other = first.setdefault((int(mix(part, "file").sum()), name), k) if len(part) else k
+        other = first.setdefault((int(sums[k]), name), k) if len(part) else k
         if other != k:
             pair = other, k
             break
+    held = np.flatnonzero(list(map(len, parts)))
+    for k in held[sums[held] == sums.sum() - sums[held]] if len(held) > 2 else ():
+        if is_distinctive(parts[k]):  # One file holds all the others.
+            pair = int(k), int(held[held != k][0])
     if found := pair or copied_parts(parts) or files[repeated_rows(rows, files)[:2]].tolist():
         earlier, later = (paths[k] for k in sorted(found))
         raise DataError(
@@ -141,10 +186,14 @@ def check_not_copied(
     if (same and len(np.unique(public)) >= least) or share_rows(
         private, public, where if warn else None
     ):
-        raise DataError(
-            f"{where} is public, but {np.isin(public, private).sum():,} of its rows are also among "
-            "the private rows, which could then not be protected. Keep each row in one of the two"
-        )
+        raise also_private(private, public, where)
+
+
+def also_private(private: np.ndarray, public: np.ndarray, where: str) -> DataError:
+    return DataError(
+        f"{where} is public, but {np.isin(public, private).sum():,} of its rows are also among "
+        "the private rows, which could then not be protected. Keep each row in one of the two"
+    )
 
 
 def mark_row_ids(protected: Marks, ids: Ids, rows: np.ndarray) -> None:

@@ -1,10 +1,12 @@
 """Refuses a record that the caller gives twice, by index or by the memory that its inputs share."""
 
 from collections.abc import Mapping
+from functools import partial
 from operator import length_hint
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ChainDataset, Dataset, TensorDataset
 
 from fedstas_dp.config.data import Unit
@@ -16,7 +18,14 @@ from fedstas_dp.data.generators import forked
 from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import Columns, LazyRecords, record_hashes
 from fedstas_dp.data.origins import ODD, address, at_index, places_in, span
-from fedstas_dp.data.overlap import check_not_copied, copied_parts, evenly_copied, repeated_rows
+from fedstas_dp.data.overlap import (
+    also_private,
+    check_not_copied,
+    copied_by_value,
+    copied_parts,
+    evenly_copied,
+    repeated_rows,
+)
 from fedstas_dp.data.owners import (
     ForeignRecord,
     Trail,
@@ -33,6 +42,7 @@ from privacy.subsets import base_rows, identity, size_of
 
 _NOWHERE = np.zeros(0, np.uint64)
 _MANY, _OFTEN, _REREAD = 20, 5, 128
+_WIDEST = 512
 _COPIES = "If they are separate records that share an input, pass copies as tensors"
 _TABLES = "If the inner Dataset is a public lookup table, hold it as a tensor, list or dictionary"
 _OWN_IDS = "If equal rows are different records, give each its own person id, with unit = 'person'"
@@ -61,12 +71,20 @@ def check_once(
         _check_inner(owners, scans, found.trails, unit, units)
     compared = unit != "person" and np.count_nonzero(found.sizes) > 1
     contents = _contents(records, 0) if compared or found.held else _NOWHERE
-    if compared and not np.diff(np.sort(contents)).all():
-        _check_clients(owners, mix(contents, _contents(found.targets, 1)), holders)
+    ordered = np.sort(contents)
+    if compared and not np.diff(ordered).all():
+        labels = _contents(found.targets, 1)
+        _check_clients(owners, mix(contents, labels), holders)
+        if _is_array(records) and not serve_other_labels(contents, labels):
+            _check_values(owners, records, contents, labels, holders)
     if unit == "record" and isinstance(records, LazyRecords):
         _check_items(owners, records)
     if found.held:
-        check_not_copied(contents, _contents(found.held[0], 0), "the test set")
+        public = _contents(found.held[0], 0)
+        check_not_copied(contents, public, "the test set")
+        shared = ordered.searchsorted(public) < ordered.searchsorted(public, "right")
+        if shared.any() and _is_array(records):
+            _check_test_values(found, contents, public, shared)
     if isinstance(records, LazyRecords) and any(found.trails):
         _check_stores(owners, scans, found.trails, unit)
 
@@ -211,6 +229,46 @@ def _check_clients(owners: list[str], contents: np.ndarray, holders: np.ndarray)
     parts = np.split(contents, holders.searchsorted(range(1, len(owners))))
     if pair := copied_parts(parts) or holders[repeated_rows(contents, holders)[:2]].tolist():
         raise _given_again([*dict.fromkeys(owners[k] for k in sorted(pair))], _OWN_IDS)
+
+
+def _check_values(
+    owners: list[str], inputs: Any, contents: np.ndarray, labels: np.ndarray, holders: np.ndarray
+) -> None:
+    """Refuse varied rows at several clients, even if each client repeats its own as often."""
+    records = mix(contents, labels)
+    once = np.unique(mix(records, holders), return_index=True)[1]
+    again = np.delete(once, np.unique(records[once], return_index=True)[1])
+    row = copied_by_value(contents, contents[again], len(contents), partial(_values, inputs))
+    if row is not None:
+        at = np.unique(holders[contents == contents[row]])
+        raise _given_again([owners[k] for k in at[:2]], _OWN_IDS)
+
+
+def _check_test_values(
+    found: Gathered, private: np.ndarray, public: np.ndarray, shared: np.ndarray
+) -> None:
+    """Refuse varied rows that are also in the test set, even if each side repeats its own."""
+    side, read = min(len(private), len(public)), partial(_values, found.inputs)
+    if copied_by_value(private, public[shared], side, read) is not None:
+        labels = np.append(_contents(found.targets, 1), _contents(found.held[1], 1))
+        if not serve_other_labels(np.append(private, public), labels):
+            raise also_private(private, public, "the test set")
+
+
+def _is_array(inputs: Any) -> bool:
+    return not isinstance(inputs, LazyRecords) or (inputs.in_memory and not inputs.ragged)
+
+
+def _values(inputs: Any, rows: np.ndarray) -> np.ndarray:
+    """A sample of these rows' columns, as bits, so that missing values are equal."""
+
+    def flat(row: int) -> torch.Tensor:
+        lazy = isinstance(inputs, LazyRecords)
+        parts = parts_of(inputs.read(row, secret=False)[0]) if lazy else [inputs[row]]
+        return torch.cat([part.flatten() for part in parts])
+
+    columns = torch.from_numpy(np.random.default_rng(0).permutation(len(flat(0)))[:_WIDEST])
+    return torch.stack([flat(row)[columns] for row in rows.tolist()]).double().numpy().view("i8")
 
 
 def _check_items(owners: list[str], records: LazyRecords) -> None:

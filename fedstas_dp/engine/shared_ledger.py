@@ -34,7 +34,7 @@ from fedstas_dp.data.arrays import row_hashes
 from fedstas_dp.data.identity import mix
 from fedstas_dp.data.lazy import LazyRecords
 from fedstas_dp.data.load import load
-from fedstas_dp.data.overlap import CELLS, COLUMNS, CONTENT, ROWS, Marks, share_rows
+from fedstas_dp.data.overlap import CELLS, COLUMNS, CONTENT, ROWS, Marks, is_distinctive, share_rows
 from fedstas_dp.data.placement import Placement
 from fedstas_dp.data.records import FederatedData
 from fedstas_dp.errors import ConfigError, RunError
@@ -57,6 +57,7 @@ from privacy.core.scope import Scope
 log = logging.getLogger(__name__)
 _HASHED = "a simulated partition with hash"
 _SEEN = "public table"
+_SETS = "protected sets"
 
 
 class _Stored(BaseModel):
@@ -246,7 +247,12 @@ def _protected(path: Path, marks: Marks, placed: Placement) -> Marks:
     for kind, found in sorted(pairs, key=lambda pair: pair[0] in ROWS):
         earlier = marks.get(kind, nothing)
         where = f"The public data, against the earlier runs on {path}" if kind == CONTENT else None
-        if share_rows(earlier, found, where) if kind in ROWS else np.isin(found, earlier).any():
+        if kind in ROWS:
+            equal = _set_mark(kind, found) in marks.get(_SETS, nothing) and is_distinctive(found)
+            shared = equal or share_rows(earlier, found, where)
+        else:
+            shared = bool(np.isin(found, earlier).any())
+        if shared:
             what = "rows" if kind in ROWS else f"a {kind}"
             raise LedgerError(
                 f"the public or test data holds {what} that an earlier run on {path} protected, "
@@ -266,7 +272,21 @@ def _protected(path: Path, marks: Marks, placed: Placement) -> Marks:
         earlier = marks.get(kind, nothing)
         found = found[~np.isin(found, earlier)]  # `share_rows` counts the copies within one run.
         marks[kind] = np.sort(np.append(earlier, found if kind in ROWS else np.unique(found)))
+    marks[_SETS] = np.union1d(
+        marks.get(_SETS, nothing),
+        np.setdiff1d(_set_marks([placed.protected]), _set_marks(placed.published)),
+    )
     return marks | _column_marks(path, marks, placed)
+
+
+def _set_mark(kind: str, rows: np.ndarray) -> np.uint64:
+    """A mark of these rows in any order. It knows them again even if each is common."""
+    return np.uint64(mix(rows, kind).sum())
+
+
+def _set_marks(sides: Iterable[Marks]) -> np.ndarray:
+    found = [_set_mark(kind, side[kind]) for side in sides for kind in ROWS if kind in side]
+    return np.array(found, np.uint64)
 
 
 def _column_marks(path: Path, earlier: Marks, placed: Placement) -> Marks:

@@ -475,3 +475,57 @@ def test_one_uuid_in_two_forms_is_not_two_units():
     config = DataConfig(**TABLE, path="frame", id_column="id")
     with pytest.raises(DataError, match="in another form"):
         load(config, 0, table=ROWS[:2].assign(id=[UUIDS[1].bytes, str(UUIDS[1])]))
+
+
+def drawn(x, y, clients, size, test=0, form=lambda x: x):
+    """Load clients and a test set that are drawn with replacement."""
+    rng = np.random.default_rng(1)
+    *own, held = (rng.choice(len(x), n) for n in [size] * clients + [test])
+    return from_clients(
+        [(form(x[k]), y[k]) for k in own], (form(x[held]), y[held]) if test else None
+    )
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: {"a": x[:, :3], "b": x[:, 3:]}])
+@pytest.mark.parametrize("sizes", [(10, 200, 0), (100, 10, 0), (1, 1000, 200)])
+def test_varied_rows_may_not_be_drawn_with_replacement(sizes, form):
+    x = np.random.default_rng(0).normal(size=(2000, 8))
+    with pytest.raises(DataError, match="also among" if sizes[2] else "more than once"):
+        drawn(x, (x[:, 0] > 0).astype(int), *sizes, form)
+
+
+@pytest.mark.parametrize("kind", ["codes", "powers", "one-hot", "sparse", "vectors", "projected"])
+def test_rows_that_are_equal_by_chance_load(kind):
+    rng, n = np.random.default_rng(0), 200_000
+    codes = rng.integers(0, [70, 2, 3, 5], (n, 4))
+    x = {
+        "codes": lambda: codes,
+        "powers": lambda: np.hstack([codes**k for k in range(1, 6)]),
+        "one-hot": lambda: np.hstack([np.eye(70, dtype="f")[codes[:, 0]], codes]),
+        "sparse": lambda: rng.random((n, 60)) < 0.03,
+        "vectors": lambda: rng.normal(size=(70, 20))[codes[:, 0]],
+        "projected": lambda: codes @ rng.normal(size=(4, 20)),
+    }[kind]()
+    y = rng.integers(0, 2, n) if kind == "projected" else (x[:, 0] > 0).astype(int)
+    drawn(x.astype("f"), y, 10, 300, 500)
+
+
+def test_a_few_true_duplicates_load():
+    x = np.random.default_rng(0).normal(size=(3000, 20))
+    x[1000:1015], x[2000:2009] = x[:15], x[20:29]
+    *clients, test = ((part, np.zeros(1000, int)) for part in np.split(x, 3))
+    from_clients(clients, test)
+
+
+def test_a_file_may_not_hold_all_the_others_even_if_its_rows_are_common(tmp_path):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(0, [9, 2], (3000, 2)), columns=["x", "y"])
+    (folder := tmp_path / "sites").mkdir()
+    for k in range(3):
+        rows[k::3].to_csv(folder / f"{k}.csv", index=False)
+    load(config := DataConfig(**TABLE, path=folder), 0)
+    rows.to_csv(folder / "all.csv", index=False)
+    with pytest.raises(DataError, match=r"all\.csv repeats the rows"):
+        load(config, 0)
+    for name, part in {"0": [0], "1": [1], "2": [], "all": [0, 1]}.items():
+        rows.iloc[part].to_csv(folder / f"{name}.csv", index=False)
+    load(config, 0)

@@ -370,3 +370,12 @@ def test_another_label_does_not_hide_protected_rows(tmp_path, source):
     start(2, np.arange(400) < 300, ["well", "ill"])
     with pytest.raises(LedgerError, match="holds rows that an earlier run"):
         start(3, np.arange(400) >= 100, ["off", "on"])
+
+
+def test_an_earlier_runs_rows_are_known_again_even_if_they_are_common(with_test):
+    drawn = np.random.default_rng(0).integers(0, [9, 2], (4, 500, 2))
+    first, second, test, other = ([f"0,s,{x},{y}" for x, y in rows] for rows in drawn)
+    with_test(first, test)
+    with_test(second, other)
+    with pytest.raises(LedgerError, match="holds rows that an earlier run"):
+        with_test(second, first[::-1])
