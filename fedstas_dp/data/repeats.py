@@ -256,7 +256,11 @@ def _check_test_values(
 
 
 def _is_array(inputs: Any) -> bool:
-    return not isinstance(inputs, LazyRecords) or (inputs.in_memory and not inputs.ragged)
+    """Whether these are stored floats of one shape. Different people do write the same tokens."""
+    if not isinstance(inputs, LazyRecords):
+        return bool(inputs.is_floating_point())
+    floats = any(part.is_floating_point() for part in parts_of(inputs.like[0]))
+    return floats and inputs.in_memory and not inputs.ragged
 
 
 def _values(inputs: Any, rows: np.ndarray) -> np.ndarray:
