@@ -1,12 +1,13 @@
-"""Settings of torch that hold for the whole process while a back end works."""
+"""Settings of torch that hold while a back end works."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+_AUTOGRAD: Any = torch._C._autograd
 _BACKENDS: Any = torch.backends
 _PRODUCTS = [_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn]
 _PRODUCTS += [_BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn]
@@ -44,7 +45,11 @@ AS_IF_COMPILING = _Override([torch.compiler], "_is_compiling_flag", (True,))
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Set aside the caller's autocast and reduced precision, and then restore them."""
-    casting = torch.is_autocast_enabled(device.type)
-    with torch.autocast(device.type, enabled=False) if casting else nullcontext(), _EXACT_PRODUCTS:
+    """Set aside the caller's autocast, reduced precision and hooks on saved tensors."""
+    with _EXACT_PRODUCTS, ExitStack() as stack:
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        while hooks := _AUTOGRAD._top_saved_tensors_default_hooks(True):
+            _AUTOGRAD._pop_saved_tensors_default_hooks()
+            stack.callback(_AUTOGRAD._push_saved_tensors_default_hooks, *hooks)
         yield

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedstas_dp.backends.base import LARGEST_SQUARE, Backend, Indices, clipped
 from fedstas_dp.data.fields import parts_of
 from fedstas_dp.data.state import KnownDrawError
+from fedstas_dp.errors import ModelError
 
 
 class ReferenceBackend(Backend):
@@ -64,4 +65,6 @@ class ReferenceBackend(Backend):
             with model.loss_pass():
                 loss = model.record_loss(outputs, target.clone())
                 parts = torch.autograd.grad(loss, model.private_parameters, materialize_grads=True)
+        if any(part.shape != slot.shape for part, slot in zip(parts, model.slots, strict=True)):
+            raise ModelError("it changes the shape of a trainable parameter.")
         return loss.item(), torch.cat([part.to_dense().flatten() for part in parts]).double()

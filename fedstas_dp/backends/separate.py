@@ -2,17 +2,19 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._ops import HigherOrderOperator
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from fedstas_dp.backends.precision import AS_IF_COMPILING
+from fedstas_dp.data.state import FOR_ANY_VALUES
 from fedstas_dp.errors import ModelError
 
 NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented"
@@ -23,7 +25,7 @@ _JOINT_CHECKS = {"_is_all_true": True, "_is_any_true": False}
 # In torch 2.13, vmap and a loop differ for these, on torch's own samples at unequal ranks.
 _WRONG_RULES = {"linalg_solve", "linalg_solve_ex", "linalg_lstsq", "lu_unpack", "index_fill"}
 _WRONG_RULES |= {"index_fill_", "segment_reduce", "_segment_reduce", "native_group_norm"}
-_FOR_ANY_VALUES = "vmap: "  # how an error starts that no record's values can cause or avoid
+PLAIN_TENSORS = frozenset((Tensor, nn.Parameter))
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +41,37 @@ def _has_wrong_rule(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return name in _WRONG_RULES or (name == "roll" and bool(args) and not args[0].dim())
 
 
+def _has_subclass(values: Iterable[Any]) -> bool:
+    """Whether a tensor among these has code of its own for torch's operations."""
+    for value in values:
+        if (kind := type(value)) in PLAIN_TENSORS:
+            continue
+        if kind in (list, tuple):
+            if _has_subclass(value):
+                return True
+        elif issubclass(kind, Tensor) and (
+            kind.__torch_function__ is not nn.Parameter.__torch_function__
+            or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        ):
+            return True
+    return False
+
+
+@contextmanager
+def under_vmap() -> Iterator[None]:
+    """The settings for a user's code under vmap. A hook on saved tensors would see all records."""
+    fault = f"{FOR_ANY_VALUES}it has hooks on saved tensors, as checkpointing does."
+    with AS_IF_COMPILING, disable_saved_tensors_hooks(fault):
+        yield
+
+
 class Unshared(TorchFunctionMode):
     """Fails a pass under vmap in which the code could have learnt something of another record.
 
     vmap lets values steer Python in two ways: by an error that one record raises for all, and by
     the checks that distributions make. Code that caught either would take its fallback for every
     record. A custom autograd function would do so unseen, and can bring its own rule for vmap.
+    The code of a tensor subclass runs unseen too, and can run below vmap, on all the records.
     """
 
     _fault: Exception | None = None
@@ -56,6 +83,8 @@ class Unshared(TorchFunctionMode):
         try:
             if isinstance(func, HigherOrderOperator):
                 raise _Unfit("it has an autograd function or control-flow operator of its own.")
+            if _has_subclass(args) or (kwargs and _has_subclass(kwargs.values())):
+                raise _Unfit("it uses a tensor subclass with operations of its own.")
             if _has_wrong_rule(name, args, kwargs or {}):
                 raise _Unfit(f"vmap's rule for {name} can mix records.")
             result = self.run(func, args, kwargs or {})
@@ -72,7 +101,8 @@ class Unshared(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         fault, self._fault = self._fault, None
-        self.hopeless = isinstance(fault, _Unfit) or str(fault).startswith(_FOR_ANY_VALUES)
+        cause = fault or error[1]
+        self.hopeless = isinstance(cause, _Unfit) or str(cause).startswith(FOR_ANY_VALUES)
         if fault is not None and error[0] is None:
             raise fault
 
@@ -127,7 +157,7 @@ def _in_halves(
             return function(*row)
 
     # A fault of the function's own is raised again by the loop.
-    with suppress(Exception), AS_IF_COMPILING:
+    with suppress(Exception), under_vmap():
         return torch.func.vmap(watched, randomness="different")(*(t.clone() for t in tensors))
     if count == 1 or watch.hopeless:
         return torch.stack([alone(*(t.clone() for t in row)) for row in zip(*tensors, strict=True)])

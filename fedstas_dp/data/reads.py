@@ -17,7 +17,7 @@ from fedstas_dp.data.inert import IMMUTABLE
 from fedstas_dp.data.origins import Origin, is_pair, origin_of
 from fedstas_dp.data.owners import Entry, Owners, Trail
 from fedstas_dp.data.reach import CONTAINERS, is_users, named, reached
-from fedstas_dp.data.state import Snapshot, changeable
+from fedstas_dp.data.state import Snapshot, changeable, no_exit
 from fedstas_dp.errors import DataError
 
 REMEDY = (
@@ -82,7 +82,11 @@ class Reader:
     ) -> Any:
         """A private item is refused if it seeds a generator, or if it reads another's record."""
         entries: list[Entry] = []
-        with seeded(self._generators, rng) as watch, self._detours(entries, trail) as detours:
+        with (
+            seeded(self._generators, rng) as watch,
+            self._detours(entries, trail) as detours,
+            no_exit(),
+        ):
             item = self.source[index]
         if private and (watch.seeded or detours):
             raise DataError(_SECOND_RECORD if detours else OWN_SEED)

@@ -1,12 +1,14 @@
 """Runs a user's model, loss or statistic so that nothing carries from one record to the next."""
 
 import math
+import signal
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache, partial, partialmethod
 from operator import is_
+from traceback import walk_tb
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -50,12 +52,37 @@ _SETTINGS: dict[str, Callable[[], Any]] = {
 }
 """The functions of torch that change a setting for the whole process, and how each is read."""
 
+FOR_ANY_VALUES = "vmap: "
+"""How an error under vmap starts that no record's values can cause or avoid."""
+
 Place = tuple[Any, str]
 """A dictionary and a key in it, or any other object and one of its attributes."""
 
 
 class KnownDrawError(ModelError):
     """Python's or NumPy's global generator moved during a call."""
+
+
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """Make `sys.exit` an ordinary error, or one record could end the run. A signal still may."""
+    try:
+        yield
+    except SystemExit as stop:
+        handlers = reached([*map(signal.getsignal, signal.valid_signals())], _called)
+        codes = {handler.__code__ for handler in handlers if isinstance(handler, FunctionType)}
+        if any(frame.f_code in codes for frame, _ in walk_tb(stop.__traceback__)):
+            raise
+        raise RuntimeError(f"it calls sys.exit({stop.code!r})") from stop
+
+
+def _called(value: Any) -> list[Any]:
+    """The handlers in a list, or the function that a call of this one starts in."""
+    if isinstance(value, list):
+        return [*filter(callable, value)]
+    if isinstance(value, MethodType | partial):
+        return [value.func if isinstance(value, partial) else value.__func__]
+    return [type(value).__call__] if is_users(type(value)) else []
 
 
 class Isolated:
@@ -121,6 +148,7 @@ class Isolated:
         used = {name for f in functions for name in (f.__name__, *names(f.__code__).used)}
         self._unseen, self._settings = any(map(is_unseen, used)), used & _SETTINGS.keys()
         self._graphs = any(isinstance(v, Tensor) and not v.is_leaf for v in found)
+        self._hooks_tensors = "register_hook" in used
         # A backward pass gets no copy on write, so the weights that it could change are saved.
         hooked = not used.isdisjoint(("backward", "grad", "register_hook"))
         self._weights = [w for w in outside if hooked and _is_weight(w)]
@@ -165,6 +193,8 @@ class Isolated:
             return
         if self._scripted and maybe_current_level() is not None:
             raise ModelError("it calls a TorchScript function, whose errors vmap would share.")
+        if self._hooks_tensors and maybe_current_level() is not None:
+            raise ModelError(f"{FOR_ANY_VALUES}it names register_hook, which needs plain autograd.")
         with ExitStack() as stack:
             clones = self.reset()
             if self.runs_own_code:
@@ -180,6 +210,7 @@ class Isolated:
                 stack.callback(_set_grad_mode, torch.is_grad_enabled())
                 for name in self._settings:
                     stack.callback(getattr(torch, name), _SETTINGS[name]())
+                stack.enter_context(_same_memory(p for p, _ in self._flags))
                 stack.callback(Snapshot([*fixed, *self._caches]).restore)
                 stack.callback(self._drop_added, [len(vars(owner)) for owner in self._code])
                 stack.enter_context(draws.restored(self.generators))
@@ -191,7 +222,8 @@ class Isolated:
                 stack.enter_context(_no_known_draws())
             self._inside = True
             stack.callback(setattr, self, "_inside", False)
-            yield
+            with no_exit():
+                yield
 
     def _drop_added(self, sizes: list[int]) -> None:
         """Remove the attributes that the call added to a function, class or Python module."""
@@ -234,6 +266,26 @@ class Isolated:
                 draws.renew_seeds()
         if batched and watch.seeded:
             raise ModelError(_OWN_GENERATOR)
+
+
+@contextmanager
+def _same_memory(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Put back each parameter's type, shape and memory, which `.double()` or `.data =` changes."""
+    with torch._C.DisableTorchFunction():
+        before = [(p, data) for p in parameters if _is_plain(data := p.detach())]
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            for parameter, data in before:
+                if type(data) is Tensor and _placement(parameter) != _placement(data):
+                    # Autograd forgets a leaf's shape only when its type changes.
+                    parameter.data = data.new_empty(0, dtype=torch.complex64)
+                    parameter.data = data
+
+
+def _placement(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 @contextmanager

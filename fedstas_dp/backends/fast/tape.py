@@ -19,8 +19,7 @@ from fedstas_dp.backends.fast.chunks import Chunk
 from fedstas_dp.backends.fast.gradients import Gradients, combine
 from fedstas_dp.backends.fast.layers import Spread, Use
 from fedstas_dp.backends.flat import Slot
-from fedstas_dp.backends.precision import AS_IF_COMPILING
-from fedstas_dp.backends.separate import Unshared
+from fedstas_dp.backends.separate import PLAIN_TENSORS, Unshared, under_vmap
 from fedstas_dp.data.fields import call, each
 from fedstas_dp.errors import ModelError
 
@@ -89,7 +88,7 @@ class Tape(Unshared):
             record = each(
                 lambda x: _functorch._add_batch_dim(x.unsqueeze(1), 0, self._level), inputs
             )
-            with self, AS_IF_COMPILING:
+            with under_vmap(), self:
                 outputs = call(module, record)
             return _functorch._remove_batch_dim(outputs, self._level, len(inputs), 0).squeeze(1)
         finally:
@@ -130,8 +129,11 @@ class Tape(Unshared):
         return self._slots.get(id(value))
 
     def is_constant(self, value: Tensor | None) -> bool:
-        """Whether a value is the same for all records, and leads to no trainable parameter."""
-        return value is None or not (_functorch.is_batchedtensor(value) or value.requires_grad)
+        """Whether a value is the same for all records, and leads to no training or user's code."""
+        if value is None:
+            return True
+        plain = type(value) in PLAIN_TENSORS
+        return plain and not (_functorch.is_batchedtensor(value) or value.requires_grad)
 
     def weights(self, slot: Slot) -> Tensor:
         return slot.of(self._weights)
