@@ -140,7 +140,7 @@ def test_a_tensor_subclass_sees_one_record(case_of, net, kind, func):
         return m.a(func(x, torch.Tensor._make_subclass(kind, torch.eye(6))))
 
     case = case_of(net(forward, a=nn.Linear(6, 3)), (6,))
-    assert odd_record_adds(case) <= 1
+    assert case.backend().name == "reference" and odd_record_adds(case) <= 1
 
 
 def test_a_gradient_hook_is_never_skipped(case_of, net):
