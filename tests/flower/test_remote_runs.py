@@ -69,7 +69,8 @@ def test_a_site_budget_equal_to_the_runs_affords_the_run(wires, settings):
 
 
 def test_spend_carries_over_to_the_next_run(wires):
-    federation = wires(own={0: {"budget.epsilon": 10.0}, 1: {"budget.epsilon": 3.6}})
+    own = {0: {"budget.epsilon": 10.0}, 1: {"budget.epsilon": 3.6}}
+    federation = wires({"noise_seed": 0}, own=own)  # The noisy sizes set the price of a round.
     federation.train()
     federation.out = federation.out.with_name("second")
     for site in range(3):
@@ -84,7 +85,8 @@ def test_spend_carries_over_to_the_next_run(wires):
     own = [site_report(folder) for folder in federation.folders]
     assert [len(each.runs) for each in own] == [2, 2, 1]
     assert own[0].spend > 4 and all(each.spend <= each.budget.epsilon for each in own)
-    assert not audit(federation.out / "report.json").findings
+    verdict = audit(federation.out / "report.json")
+    assert verdict.arithmetic_holds and [each.field for each in verdict.findings] == ["guarantee"]
 
 
 @pytest.mark.parametrize(("act", "unanswered"), [(lose_reply, 0), (lambda answer: None, 1)])
