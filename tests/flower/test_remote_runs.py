@@ -1,5 +1,6 @@
 """Whole runs between the real server and real sites, over a transport that can be made to fail."""
 
+import itertools
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ import fedstas_dp
 from fedstas_dp.errors import ConfigError, RunError
 from fedstas_dp.flower.client.report import compare, site_report
 from fedstas_dp.flower.wire import Packet, ReplyHeader
-from privacy import Ledger
+from privacy import Ledger, Streams
 from privacy.auditing import audit
 
 EACH_ROUND = {
@@ -68,9 +69,13 @@ def test_a_site_budget_equal_to_the_runs_affords_the_run(wires, settings):
     assert min(report.spends) > 0.9 * report.budget.epsilon
 
 
-def test_spend_carries_over_to_the_next_run(wires):
-    own = {0: {"budget.epsilon": 10.0}, 1: {"budget.epsilon": 3.6}}
-    federation = wires({"noise_seed": 0}, own=own)  # The noisy sizes set the price of a round.
+def test_spend_carries_over_to_the_next_run(wires, monkeypatch):
+    labels = map(str, itertools.count())  # The noisy sizes set the price of a round.
+    monkeypatch.setattr(
+        "fedstas_dp.client.site.Streams",
+        lambda clients: Streams.repeatable(itertools.islice(labels, clients)),
+    )
+    federation = wires(own={0: {"budget.epsilon": 10.0}, 1: {"budget.epsilon": 3.6}})
     federation.train()
     federation.out = federation.out.with_name("second")
     for site in range(3):
@@ -85,8 +90,7 @@ def test_spend_carries_over_to_the_next_run(wires):
     own = [site_report(folder) for folder in federation.folders]
     assert [len(each.runs) for each in own] == [2, 2, 1]
     assert own[0].spend > 4 and all(each.spend <= each.budget.epsilon for each in own)
-    verdict = audit(federation.out / "report.json")
-    assert verdict.arithmetic_holds and [each.field for each in verdict.findings] == ["guarantee"]
+    assert not audit(federation.out / "report.json").findings
 
 
 @pytest.mark.parametrize(("act", "unanswered"), [(lose_reply, 0), (lambda answer: None, 1)])
